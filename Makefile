@@ -50,7 +50,7 @@ test: tools dist ## Run the unit and integration tests, and the README's story o
 	cargo test --workspace --locked
 
 e2e: tools dist ## Run the long tests on real hosts
-	@hack/tools.sh debian-13
+	@hack/tools.sh oldest debian-13
 	cargo test --workspace --locked --test integration -- --ignored --test-threads=1 --skip release_check e2e
 
 chaos: tools dist ## Scale clusters over 20 agents under 1,000 faults

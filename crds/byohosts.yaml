@@ -144,6 +144,12 @@ spec:
                     description: The name of its Machine.
                     pattern: ^[a-z0-9][-a-z0-9.]{0,252}$
                     type: string
+                  machineNamespace:
+                    description: >-
+                      The namespace of the machine, in a claim that v0.5.0 made across namespaces. No
+                      new claim has one.
+                    pattern: ^[a-z0-9][-a-z0-9]{0,62}$
+                    type: string
                   release:
                     description: Asks the agent to reset the host and undo this claim.
                     properties:
@@ -174,6 +180,14 @@ spec:
                       hexadecimal.
                     pattern: ^[0-9a-f]{64}$
                     type: string
+                  legacy:
+                    description: >-
+                      True while the host has v0.5.0's agent, the user `byoh:host:<name>`, whose key
+                      is not known.
+                    type: boolean
+                  legacyInstalls:
+                    description: True once that agent is known to run without --skip-installation.
+                    type: boolean
                 type: object
               installationSecret:
                 description: >-

@@ -129,6 +129,12 @@ spec:
                     description: The name of the ByoHost.
                     pattern: ^[a-z0-9][-a-z0-9.]{0,252}$
                     type: string
+                  hostNamespace:
+                    description: >-
+                      The namespace of the ByoHost, for a claim that v0.5.0 made across namespaces.
+                      No new pick has one.
+                    pattern: ^[a-z0-9][-a-z0-9]{0,62}$
+                    type: string
                 required:
                 - host
                 - claimID

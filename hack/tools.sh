@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Gets the tools that the tests and the demo need, once, into a cache outside the checkout, and links each from .tools/.
 #
-#   hack/tools.sh [kustomize] [helm] [lab] [old-core] [debian-13]      all but the last by default
+#   hack/tools.sh [kustomize] [helm] [lab] [old-core] [oldest] [debian-13]      all but the last two by default
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,6 +9,8 @@ cd "$(dirname "$0")/.."
 source hack/provide.sh
 
 kubernetes_versions=(1.34.3 1.33.4)
+# The closest to 1.26 that conda-forge has.
+oldest_kubernetes_version=1.25.3
 kustomize_version=5.8.1
 helm_version=4.2.0
 go_version=1.26.8
@@ -154,7 +156,11 @@ for group; do
         provide mirror "$(cat hack/mirror.sh hack/host-root.sh) ${kubernetes_versions[*]}" get_mirror
         ;;
     old-core) provide old-cluster-api "$(pins hack/tools/old-core)" get_cluster_api hack/tools/old-core "" ;;
+    oldest)
+        provide "kubernetes-$oldest_kubernetes_version" "" get_kubernetes $oldest_kubernetes_version
+        provide oldest-cluster-api "$(pins hack/tools/oldest-core)" get_cluster_api hack/tools/oldest-core ""
+        ;;
     debian-13) provide debian-13 "$(<hack/host-root.sh)" get_host_root trixie ;;
-    *) die "unknown group of tools '$group'; choose from kustomize, helm, lab, old-core and debian-13" ;;
+    *) die "unknown group of tools '$group'; choose from kustomize, helm, lab, old-core, oldest and debian-13" ;;
     esac
 done

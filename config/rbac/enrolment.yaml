@@ -27,3 +27,7 @@ subjects:
   - apiGroup: rbac.authorization.k8s.io
     kind: Group
     name: byoh:agents
+  # The agent that replaces v0.5.0's asks with the old certificate.
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: byoh:hosts

@@ -42,6 +42,11 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [list, watch, create, patch, delete]
+  # v0.5.0's grants to all its agents, which are emptied once each has its own.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [byoh-byohost-editor-role, byoh-secret-reader-clusterrole]
+    verbs: [get, patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch, create, patch, delete]

@@ -45,6 +45,9 @@ webhooks:
         apiVersions: [v1beta1]
         operations: [UPDATE]
         resources: [byohosts/status]
+    objectSelector:
+      matchExpressions:
+        - {key: byoh.infrastructure.cluster.x-k8s.io/legacy-agent, operator: DoesNotExist}
     # Spares honest reports the call, so that they arrive while the manager is down. Before Kubernetes 1.28 all are sent.
     matchConditions:
       - name: from-a-host
@@ -54,6 +57,25 @@ webhooks:
           ['phase', 'conditions', 'machineRef'].exists(field,
           (has(object.status) && field in object.status ? [object.status[field]] : []) !=
           (has(oldObject.status) && field in oldObject.status ? [oldObject.status[field]] : []))
+  # This one fails open: if v0.5.0's agent cannot store that it has bootstrapped, it does so again and resets the node.
+  - name: vbyohostlegacystatus.kb.io
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service:
+        name: byoh-webhook-service
+        namespace: byoh-system
+        path: /validate-infrastructure-cluster-x-k8s-io-v1beta1-byohost-status
+    rules:
+      - apiGroups: [infrastructure.cluster.x-k8s.io]
+        apiVersions: [v1beta1]
+        operations: [UPDATE]
+        resources: [byohosts/status]
+    matchConditions:
+      - name: from-a-go-agent
+        expression: "has(request.userInfo.groups) && 'byoh:hosts' in request.userInfo.groups"
   - name: vbootstrapkubeconfig.kb.io
     admissionReviewVersions: [v1]
     failurePolicy: Fail

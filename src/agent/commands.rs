@@ -9,6 +9,7 @@ use super::{
     flags::Flags,
     host::{Facts, node},
     journal::Journal,
+    legacy,
     lock::HostLock,
     plan,
     preflight::Surveyor,
@@ -24,7 +25,8 @@ use crate::api::{
 
 pub async fn check(flags: &Flags, purpose: Purpose) -> anyhow::Result<()> {
     let journal = Journal::open(&flags.state_dir);
-    let claimed = journal.as_ref().is_ok_and(|journal| journal.entries().claim.is_some());
+    let claimed = journal.as_ref().is_ok_and(|journal| journal.entries().claim.is_some())
+        || (node::is_node() && credentials::takeover::is_due());
     let obstacle = journal.err().or((!claimed && node::is_node()).then(plan::foreign_node));
     let facts = Facts::gather().await;
     let survey = Surveyor::survey_once(flags, &facts, claimed).await;
@@ -59,6 +61,7 @@ pub async fn status(flags: &Flags) -> anyhow::Result<()> {
             ("Certificate", format!("good until {}", stored.expires)),
         ]),
         Ok(None) => rows.push(("ByoHost", "not enrolled".into())),
+        Err(_) if credentials::takeover::is_due() => rows.push(("ByoHost", "v0.5.0's, until this agent runs".into())),
         Err(error) => rows.push(("ByoHost", format!("{error:#}"))),
     }
     rows.extend(credentials::handover::target(&flags.state_dir).map(|target| ("Handover", format!("to {target}"))));
@@ -85,6 +88,7 @@ pub async fn status(flags: &Flags) -> anyhow::Result<()> {
 
 pub async fn reset(flags: &Flags, yes: bool, skip_uninstall: bool) -> anyhow::Result<()> {
     let _lock = HostLock::take()?;
+    legacy::refuse_beside_go_agent()?;
     let journal = Journal::open(&flags.state_dir).map_err(|problem| anyhow!(problem.message))?;
     let question = match &journal.entries().claim {
         Some(record) => {

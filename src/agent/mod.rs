@@ -11,6 +11,7 @@ mod flags;
 mod host;
 mod install;
 mod journal;
+mod legacy;
 mod lock;
 mod plan;
 mod preflight;
@@ -57,6 +58,7 @@ async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
 
 async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     let _lock = HostLock::take()?;
+    legacy::refuse_beside_go_agent()?;
     let shutdown = daemon::shutdown_signal()?;
     tracing::info!(version = crate::api::VERSION, "starting");
     // The default port is a popular one, and a host is worth more than its metrics.

@@ -60,6 +60,12 @@ pub fn next(journal: &Entries, spec: Option<&HostSpec>, found: Found, skip_insta
         (None, Some((_, claim))) if found == Found::NodeOfClaim && journal.released != claim.holder.id => {
             Step::Carry(Stage::Finishing)
         }
+        // v0.5.0's agent has installed, and has no node to show for it.
+        (None, Some((spec, claim)))
+            if unconfirmed(claim) && found == Found::NoNode && spec.uninstallation_script.is_some() =>
+        {
+            Step::Carry(Stage::Accepted)
+        }
         (None, Some((_, claim))) if unconfirmed(claim) => Step::Confirm,
         (None, Some((_, claim))) if claim.release.is_some() => Step::Wait,
         (None, Some((_, claim))) if claim.bootstrapped || journal.released == claim.holder.id => {
@@ -172,6 +178,13 @@ mod tests {
                 "{claim:?} {found:?}"
             );
         }
+    }
+
+    #[test]
+    fn what_v0_5_0_installed_is_undone_even_with_no_node() {
+        let spec = HostSpec { uninstallation_script: Some("true".into()), ..spec(Some(claim("a", false, true))) };
+        let step = |found| next(&carrying(None), Some(&spec), found, false);
+        assert_eq!((step(Found::NoNode), step(Found::OtherNode)), (Step::Carry(Stage::Accepted), Step::Confirm));
     }
 
     #[test]

@@ -16,11 +16,13 @@ use super::{
     },
     install::Installation,
     journal::{Journal, Record, unwritable},
+    legacy,
     plan::{self, Found},
 };
 use crate::{
     api::{
         host::{Claim, Problem, Stage},
+        legacy::bundle_of_script,
         reason::Reason,
     },
     artifacts::Plan,
@@ -89,7 +91,8 @@ impl Steps {
         let made_by = |claim: &Claim| {
             let bootstrap = Bootstrap::new(&self.journal.folder(&claim.holder.id));
             (bootstrap.has_record() && bootstrap.kubeadm_succeeded())
-                || (claim.bootstrapped
+                // v0.5.0's agent kept no record, and may have been stopped before it could report.
+                || ((claim.bootstrapped || Path::new(node::SENTINEL).exists())
                     && [KUBELET_CONF, ADMIN_CONF].iter().any(|path| points_at(path.as_ref(), &claim.endpoint)))
         };
         match claim {
@@ -99,7 +102,12 @@ impl Steps {
         }
     }
 
-    pub async fn carry(&mut self, claim: &Claim, stage: Stage) -> Result<(), Problem> {
+    /// `stored_script` is the uninstall script that a v0.5.0 agent left in the ByoHost.
+    pub async fn carry(&mut self, claim: &Claim, stage: Stage, stored_script: Option<&str>) -> Result<(), Problem> {
+        let path = self.journal.folder(&claim.holder.id).join(UNINSTALL_SCRIPT);
+        if let Some(script) = stored_script.filter(|_| !path.exists()) {
+            write_private(&path, self.fill(script).as_bytes()).map_err(|error| unwritable(&path, &error))?;
+        }
         if stage == Stage::Accepted {
             Baseline::record(&self.journal.folder(&claim.holder.id))
                 .await
@@ -217,7 +225,10 @@ impl Steps {
         };
         if let Some(script) = script.filter(|script| !script.trim().is_empty()) {
             self.at("the uninstall script");
-            let uninstalled = self.runner.run_script("the uninstall script", &script, SCRIPT_TIMEOUT).await;
+            let uninstalled = match bundle_of_script(&script) {
+                Some(bundle) => legacy::uninstall_bundle(&self.runner, self.download_path.as_ref(), bundle).await,
+                None => self.runner.run_script("the uninstall script", &script, SCRIPT_TIMEOUT).await,
+            };
             uninstalled.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
         }
         if !skip_uninstall {

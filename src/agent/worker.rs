@@ -180,7 +180,10 @@ impl Worker {
                 self.steps.undo(skip_uninstall, stored_script.filter(|_| !self.flags.skip_installation)).await
             }
             (Step::Wait | Step::Refuse(_), _) | (_, None) => Ok(()),
-            (Step::Carry(stage), Some((_, claim))) => self.steps.carry(claim, *stage).await,
+            (Step::Carry(stage), Some((assignment, claim))) => {
+                let stored_script = assignment.host.spec.uninstallation_script.as_deref();
+                self.steps.carry(claim, *stage, stored_script.filter(|_| !self.flags.skip_installation)).await
+            }
             (Step::Confirm, Some((_, claim))) => {
                 self.steps.journal.change(|entries| entries.released = claim.holder.id.clone())
             }

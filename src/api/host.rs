@@ -7,7 +7,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Object, Reference, condition::Condition, kind::kind, names, preflight::Survey, quantity::Resources, reason::Reason,
+    Object, Reference,
+    condition::{self, Condition},
+    kind::kind,
+    legacy, names,
+    preflight::Survey,
+    quantity::Resources,
+    reason::Reason,
     unset,
 };
 
@@ -46,6 +52,10 @@ pub struct HostSpec {
 pub struct Claim {
     #[serde(flatten)]
     pub holder: Holder,
+    /// The namespace of the machine, in a claim that v0.5.0 made across namespaces. No new claim has one.
+    #[serde(default, skip_serializing_if = "unset")]
+    #[schemars(regex(pattern = r"^[a-z0-9][-a-z0-9]{0,62}$"))]
+    pub machine_namespace: String,
     /// The Kubernetes version of the Machine.
     #[serde(default, skip_serializing_if = "unset")]
     pub kubernetes_version: String,
@@ -101,6 +111,12 @@ pub struct Identity {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(regex(pattern = r"^[0-9a-f]{64}$"))]
     pub key_fingerprint: String,
+    /// True while the host has v0.5.0's agent, the user `byoh:host:<name>`, whose key is not known.
+    #[serde(skip_serializing_if = "unset")]
+    pub legacy: bool,
+    /// True once that agent is known to run without --skip-installation.
+    #[serde(skip_serializing_if = "unset")]
+    pub legacy_installs: bool,
 }
 
 /// What is known of the host. All of it can be rebuilt from specs and from the host's disk.
@@ -276,7 +292,25 @@ impl Problem {
 
 impl ByoHost {
     pub fn agent(&self) -> Option<&AgentState> {
-        self.status.report.agent.as_ref()
+        // Only a forgery could put a report on a Go agent's host.
+        self.status.report.agent.as_ref().filter(|_| self.spec.identity.as_ref().is_none_or(|it| !it.legacy))
+    }
+
+    /// Whether an agent of either kind has written this status.
+    pub fn has_reported(&self) -> bool {
+        self.agent().is_some() || (self.is_legacy() && !unset(&self.status.report.hostinfo))
+    }
+
+    /// Where the machine of the host's claim is.
+    pub fn machine_namespace(&self) -> &str {
+        let other = self.spec.claim.as_ref().map(|claim| claim.machine_namespace.as_str());
+        other.filter(|namespace| !namespace.is_empty()).unwrap_or(self.ns())
+    }
+
+    /// Whether the agent says that kubeadm has succeeded for this claim.
+    pub fn kubeadm_succeeded(&self, claim_id: &str) -> bool {
+        self.progress_of(claim_id).is_some_and(|carried| carried.stage.kubeadm_succeeded())
+            || (self.is_legacy() && legacy::says(self, condition::NODE_BOOTSTRAPPED))
     }
 
     pub fn carried(&self) -> Option<&Carried> {
@@ -291,6 +325,9 @@ impl ByoHost {
     /// Whether the agent has confirmed that nothing of this claim is left. A report that merely lacks the claim may
     /// be older than the agent's start on it.
     pub fn has_released(&self, claim_id: &str) -> bool {
+        if self.is_legacy() {
+            return self.spec.claim.as_ref().is_some_and(|it| it.holder.id == claim_id) && legacy::has_released(self);
+        }
         self.agent().is_some_and(|agent| agent.released == claim_id) && self.progress_of(claim_id).is_none()
     }
 
@@ -303,8 +340,13 @@ impl ByoHost {
         Some(self.spec.identity.as_ref()?.key_fingerprint.as_str()).filter(|fingerprint| !fingerprint.is_empty())
     }
 
-    /// Whether this is a host of v0.5.0, whose labels and `machineRef` are its only record and must be left alone.
+    /// Whether the host's agent is v0.5.0's.
     pub fn is_legacy(&self) -> bool {
+        self.spec.identity.as_ref().is_some_and(|identity| identity.legacy) || self.awaits_adoption()
+    }
+
+    /// Whether this is a host as v0.5.0 left it, whose labels and `machineRef` are the only record of its claim.
+    pub fn awaits_adoption(&self) -> bool {
         let go_agent_reported = self.agent().is_none() && !unset(&self.status.report.hostinfo);
         self.spec.identity.is_none()
             && self.spec.claim.is_none()

@@ -6,6 +6,7 @@ use super::{
     Object,
     condition::Verdict,
     host::{ByoHost, Carried, Claim, Problem, Stage},
+    legacy,
     preflight::{self, Purpose},
     reason::Reason,
 };
@@ -60,6 +61,7 @@ fn offline(phase: Phase) -> HostState {
 
 fn waiting_for_agent(phase: Phase, host: &ByoHost) -> HostState {
     let remedy = match host.key_fingerprint() {
+        None if host.is_legacy() => "Upgrade its v0.5.0 agent, and start that with a bootstrap kubeconfig",
         None => "Run `byoh-hostagent enroll` on the host with a bootstrap kubeconfig",
         Some(_) => {
             "After a move or a restore it comes by itself if it was handed over. Otherwise replace its \
@@ -94,7 +96,7 @@ pub fn of(host: &ByoHost, around: Surroundings) -> HostState {
         );
         return state(Phase::Orphaned, Reason::MachineMissing, message);
     }
-    claimed(host, claim, around)
+    if host.is_legacy() { legacy::progress(host, claim) } else { claimed(host, claim, around) }
 }
 
 fn carrying_unknown(host: &ByoHost, carried: &Carried, first: &str) -> HostState {
@@ -109,9 +111,11 @@ fn carrying_unknown(host: &ByoHost, carried: &Carried, first: &str) -> HostState
 }
 
 fn unclaimed(host: &ByoHost, around: Surroundings) -> HostState {
-    if host.is_legacy() {
-        let message = "This host belongs to a v0.5.0 agent, which this release leaves alone and does not claim";
-        return state(Phase::Pending, Reason::LegacyAgent, message);
+    if host.awaits_adoption() {
+        return state(Phase::Pending, Reason::WaitingForAdoption, "The manager is taking this host over from v0.5.0");
+    }
+    if host.is_legacy() && host.has_reported() {
+        return HostState { phase: Phase::Available, ready: Verdict::yes(Reason::Available) };
     }
     let Some(agent) = host.agent() else { return waiting_for_agent(Phase::Pending, host) };
     match (&agent.carries, &agent.obstacle) {
@@ -179,6 +183,7 @@ fn releasing(host: &ByoHost, claim: &Claim, around: Surroundings) -> HostState {
     let phase = if let_go { Phase::Quarantined } else { Phase::Releasing };
     match problem {
         Some(problem) => reported(phase, problem),
+        None if host.is_legacy() => HostState { phase, ready: legacy::unanswered_release(host, let_go) },
         None if let_go && (around.offline || carried.is_none()) => {
             let message = format!(
                 "The agent has not confirmed the release. The host comes back by itself when its agent does; a \

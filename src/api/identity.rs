@@ -5,7 +5,10 @@ use std::fmt;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition};
 use x509_parser::{certification_request::X509CertificationRequest, prelude::FromDer};
 
-use super::names::{is_dns_label, is_object_name, sha256_hex};
+use super::{
+    legacy,
+    names::{is_dns_label, is_object_name, sha256_hex},
+};
 
 /// The group of enrolled agents. It is not v0.5.0's `byoh:hosts`, so it inherits none of the old roles.
 pub const AGENT_GROUP: &str = "byoh:agents";
@@ -65,6 +68,18 @@ pub fn fingerprint(public_key: &[u8]) -> String {
 
 /// The host that a request asks to be, if it asks for exactly what an agent needs and nothing more.
 pub fn requested_user(request: &CertificateSigningRequest) -> Result<HostUser, String> {
+    requested(request).map(|(user, _)| user)
+}
+
+/// Which agent a certificate is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    Agent,
+    /// Its request names no namespace, so that of its token stands in.
+    GoAgent,
+}
+
+pub fn requested(request: &CertificateSigningRequest) -> Result<(HostUser, Subject), String> {
     let spec = &request.spec;
     if spec.signer_name != SIGNER {
         return Err(format!("the signer must be {SIGNER}"));
@@ -84,20 +99,24 @@ pub fn requested_user(request: &CertificateSigningRequest) -> Result<HostUser, S
 
     let info = &parsed.certification_request_info;
     let common_name = info.subject.iter_common_name().next().and_then(|name| name.as_str().ok()).unwrap_or_default();
-    if common_name.starts_with("byoh:host:") {
-        return Err("v0.5.0 agents cannot enrol with this manager; install byoh-hostagent v0.6.0 or later".into());
-    }
     let group = info.subject.iter_organization().next().and_then(|name| name.as_str().ok());
-    let user = HostUser::parse(common_name)
-        .filter(|_| group == Some(AGENT_GROUP) && info.subject.iter_attributes().count() == 2)
-        .ok_or(format!("the subject must be exactly CN={USER_PREFIX}<namespace>:<host>:<key>, O={AGENT_GROUP}"))?;
+    let is_only_in = |wanted| group == Some(wanted) && info.subject.iter_attributes().count() == 2;
     if !info.attributes().is_empty() {
         return Err("the request must ask for no extension, such as an alternative name".into());
     }
-    if user.fingerprint != fingerprint(info.subject_pki.raw) {
+    let key = fingerprint(info.subject_pki.raw);
+    if let Some(host) = legacy::host_of_user(common_name).filter(|_| is_only_in(legacy::GROUP)) {
+        let namespace = token_namespace(request)
+            .ok_or("v0.5.0's agent needs a token of this manager's; make one with `byohctl token create`")?;
+        return Ok((HostUser { namespace: namespace.into(), host: host.into(), fingerprint: key }, Subject::GoAgent));
+    }
+    let user = HostUser::parse(common_name)
+        .filter(|_| is_only_in(AGENT_GROUP))
+        .ok_or(format!("the subject must be exactly CN={USER_PREFIX}<namespace>:<host>:<key>, O={AGENT_GROUP}"))?;
+    if user.fingerprint != key {
         return Err("the fingerprint in the subject is not that of the request's key".into());
     }
-    Ok(user)
+    Ok((user, Subject::Agent))
 }
 
 pub fn request_condition<'a>(

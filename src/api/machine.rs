@@ -63,6 +63,10 @@ pub struct Pick {
     /// The name of the ByoHost.
     #[schemars(regex(pattern = r"^[a-z0-9][-a-z0-9.]{0,252}$"))]
     pub host: String,
+    /// The namespace of the ByoHost, for a claim that v0.5.0 made across namespaces. No new pick has one.
+    #[serde(rename = "hostNamespace", default, skip_serializing_if = "unset")]
+    #[schemars(regex(pattern = r"^[a-z0-9][-a-z0-9]{0,62}$"))]
+    pub host_namespace: String,
     /// The id of the claim on it.
     #[serde(rename = "claimID")]
     #[schemars(regex(pattern = r"^[a-z0-9]{6,64}$"))]
@@ -118,6 +122,13 @@ impl ByoMachine {
 
     /// The host's claim, if it is this machine's.
     pub fn claim_on<'a>(&self, host: &'a ByoHost) -> Option<&'a Claim> {
-        host.spec.claim.as_ref().filter(|claim| self.picked(host.name(), &claim.holder))
+        let both_agree = host.machine_namespace() == self.ns() && self.host_namespace() == host.ns();
+        host.spec.claim.as_ref().filter(|claim| both_agree && self.picked(host.name(), &claim.holder))
+    }
+
+    /// Where the host of this machine's pick is.
+    pub fn host_namespace(&self) -> &str {
+        let other = self.spec.pick.as_ref().map(|pick| pick.host_namespace.as_str());
+        other.filter(|namespace| !namespace.is_empty()).unwrap_or(self.ns())
     }
 }

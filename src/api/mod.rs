@@ -11,6 +11,7 @@ pub mod host_state;
 pub mod identity;
 pub mod installer;
 mod kind;
+pub mod legacy;
 pub mod machine;
 pub mod moving;
 pub mod names;

@@ -26,6 +26,8 @@ pub const BUNDLE_REGISTRY: &str = "byoh.infrastructure.cluster.x-k8s.io/bundle-r
 pub const FENCE: &str = "byoh.infrastructure.cluster.x-k8s.io/fence";
 /// The labels that were copied from the agent, as JSON. Every other label is an operator's.
 pub const AGENT_LABELS: &str = "byoh.infrastructure.cluster.x-k8s.io/agent-labels";
+/// On a ByoHost whose agent is v0.5.0's. Derived from `spec.identity`.
+pub const LEGACY_AGENT: &str = "byoh.infrastructure.cluster.x-k8s.io/legacy-agent";
 /// Marks the Role, RoleBinding and Lease that are derived from a host.
 pub const HOST_ACCESS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-access";
 /// On a token's Secret: the BootstrapKubeconfig that it was made for.

@@ -29,11 +29,12 @@ macro_rules! reasons {
 reasons! {
     "": [
         Available, Provisioned, TokenIssued, Paused, NotPaused, Cordoned, NotCordoned, HeartbeatReceived,
-        PreflightPassed, PreflightWarnings,
+        PreflightPassed, PreflightWarnings, NoHeartbeatExpected,
     ],
     "Info": [
         WaitingForAgent,
         WaitingForHeartbeat,
+        WaitingForAdoption,
         WaitingForMachineRefToBeAssigned,
         BootstrapDataSecretUnavailable,
         K8sInstallationSecretUnavailable,
@@ -57,6 +58,7 @@ reasons! {
     "Warning": [
         AgentOffline,
         LegacyAgent,
+        ClaimAcrossNamespaces,
         ForeignNode,
         PreflightFailed,
         MachineMissing,

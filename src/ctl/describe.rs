@@ -86,7 +86,7 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
         format!("{} {}{role}", link.network_interface_name, link.ip_addrs.join(" "))
     });
     add("Addresses", &lines(links));
-    add("Agent", &report.agent_version);
+    add("Agent", if host.is_legacy() { "v0.5.0 or older" } else { &report.agent_version });
     add("Key", host.key_fingerprint().unwrap_or_default());
     let conditions = host.status.conditions.iter().map(|condition| {
         let since = age(Some(&condition.last_transition_time), now);

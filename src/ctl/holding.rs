@@ -42,14 +42,16 @@ impl<'a> Core<'a> {
     }
 
     pub async fn holding(self, host: &ByoHost, holder: &Holder) -> Result<Holding> {
-        let byo_machine = self.session.api::<ByoMachine>(host.ns()).get_opt(&holder.byo_machine).await;
+        let is_in_spec = host.spec.claim.as_ref().is_some_and(|claim| claim.holder.id == holder.id);
+        let namespace = if is_in_spec { host.machine_namespace() } else { host.ns() };
+        let byo_machine = self.session.api::<ByoMachine>(namespace).get_opt(&holder.byo_machine).await;
         let byo_machine = byo_machine.to("read the claim's ByoMachine")?.filter(|it| it.picked(host.name(), holder));
-        let machine = self.machines(host.ns()).get_opt(&holder.machine).await.to("read the claim's Machine")?;
+        let machine = self.machines(namespace).get_opt(&holder.machine).await.to("read the claim's Machine")?;
         let machine = machine.filter(|machine| {
             let infrastructure = &machine.spec.infrastructure_ref;
             byo_machine.is_some() && infrastructure.kind == "ByoMachine" && infrastructure.name == holder.byo_machine
         });
-        let clusters = self.session.dynamic_api::<Cluster>(Some(host.ns()), &self.version);
+        let clusters = self.session.dynamic_api::<Cluster>(Some(namespace), &self.version);
         let cluster = clusters.get_opt(&holder.cluster).await.to("read the claim's Cluster")?;
         Ok(Holding { holder: holder.clone(), byo_machine, machine, cluster })
     }
@@ -89,6 +91,14 @@ impl Holdings {
             )),
             _ => Ok(()),
         }
+    }
+}
+
+/// Until then nothing says who holds the host.
+pub fn check_adopted(host: &ByoHost) -> Result<(), String> {
+    match host.awaits_adoption() {
+        true => Err("it is as v0.5.0 left it. Upgrade the manager first; `byohctl doctor` says how".into()),
+        false => Ok(()),
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     args::ReleaseArgs,
     failure::{self, Exit, Request},
-    holding::{Core, Holdings},
+    holding::{Core, Holdings, check_adopted},
     hosts::{self, Found},
     session::Session,
     wait::{self, Narrator},
@@ -108,9 +108,7 @@ async fn released(
 
 /// The claim to release, if there is one, or why the host must be left alone.
 fn decide(host: &ByoHost, holdings: &Holdings, skip_uninstall: bool) -> Result<Option<Holder>, String> {
-    if host.is_legacy() {
-        return Err("it belongs to a v0.5.0 agent, which this release leaves alone".into());
-    }
+    check_adopted(host)?;
     let Some(target) = holdings.stray.as_ref().or(holdings.claim.as_ref()) else { return Ok(None) };
     holdings.check_settled(host)?;
     let under_way = host.spec.claim.as_ref().is_some_and(|claim| claim.release.is_some());
@@ -120,7 +118,7 @@ fn decide(host: &ByoHost, holdings: &Holdings, skip_uninstall: bool) -> Result<O
         }
         return Err(format!("ByoMachine {} holds it. Use {}", live.holder.byo_machine, command("drain", host)));
     }
-    if host.agent().is_none() && !under_way {
+    if !host.has_reported() && !under_way {
         return Err(format!(
             "no agent has reported here, as in the middle of a move or a restore. Wait for it, or if the host is gone \
              for good use {}",

@@ -13,6 +13,8 @@ use serde_json::json;
 use super::{
     context::Context,
     flags::Flags,
+    host::{access, metadata},
+    legacy::enrolment,
     queue::{Key, Pass},
     voucher::Voucher,
     writes::params,
@@ -20,9 +22,11 @@ use super::{
 use crate::{
     api::{
         Object,
-        host::{ByoHost, Identity},
-        identity::{self, AGENT_GROUP, HostUser, KNOWN_HOSTS_GROUP, TOKEN_GROUP, WAITING_CONDITION, request_condition},
-        names,
+        host::{ByoHost, Identity, Report},
+        identity::{
+            self, AGENT_GROUP, HostUser, KNOWN_HOSTS_GROUP, Subject, TOKEN_GROUP, WAITING_CONDITION, request_condition,
+        },
+        legacy, names,
     },
     client::{Diagnose, describe},
 };
@@ -39,11 +43,11 @@ pub struct OpenRequest {
 }
 
 #[derive(Debug, PartialEq)]
-enum Decision {
+pub enum Decision {
     Approve,
     RecordAndApprove,
     Wait(String),
-    /// The ByoHost is the copy of a move that may yet be rolled back.
+    /// The ByoHost is about to change: it awaits adoption, or is the copy of a move that may yet be rolled back.
     Hold,
     Deny(String),
 }
@@ -59,21 +63,29 @@ fn is_from(request: &CertificateSigningRequest, group: &str) -> bool {
 
 pub fn open_request(request: &CertificateSigningRequest) -> Option<OpenRequest> {
     let closed = ["Denied", "Failed", RECORDED_CONDITION].iter().any(|end| request_condition(request, end).is_some());
-    (!closed && (is_from(request, TOKEN_GROUP) || is_from(request, AGENT_GROUP))).then(|| OpenRequest {
-        version: request.metadata.resource_version.clone(),
-        host: identity::requested_user(request).ok().map(|user| (user.namespace, user.host)),
+    (!closed && [TOKEN_GROUP, AGENT_GROUP, legacy::GROUP].iter().any(|group| is_from(request, group))).then(|| {
+        OpenRequest {
+            version: request.metadata.resource_version.clone(),
+            host: identity::requested_user(request).ok().map(|user| (user.namespace, user.host)),
+        }
     })
 }
 
 fn decide(
     request: &CertificateSigningRequest,
-    user: &HostUser,
+    (user, subject): (&HostUser, Subject),
     host: Option<&ByoHost>,
     voucher: &Voucher,
     flags: &Flags,
 ) -> Decision {
     let HostUser { namespace, host: name, fingerprint } = user;
     let known_key = host.and_then(ByoHost::key_fingerprint);
+    if is_from(request, legacy::GROUP) {
+        return enrolment::takeover(request.spec.username.as_deref().unwrap_or_default(), user, host);
+    }
+    if host.is_some_and(ByoHost::awaits_adoption) {
+        return Decision::Hold;
+    }
     if !is_from(request, TOKEN_GROUP) {
         return match request.spec.username.as_deref().and_then(HostUser::parse) {
             requester if requester.as_ref() != Some(user) => {
@@ -107,13 +119,17 @@ fn decide(
         };
     }
     let wait = |why: &str| Decision::Wait(format!("{why}; run `byohctl host approve {name} -n {namespace}`"));
+    // After a move no agent has reported, and a Go agent can come back only with a new key.
+    let returns = |host: &ByoHost| subject == Subject::GoAgent && host.status.report == Report::default();
     match known_key {
         Some(known) if known == fingerprint => Decision::Approve,
         _ if !voucher.admits(user) => Decision::Deny(
             "its token has admitted all the hosts that it may; make another with `byohctl token create`".into(),
         ),
         Some(_) => wait("the host is known by another key, as after re-imaging"),
-        None if host.is_some_and(ByoHost::is_legacy) => wait("the name belongs to a v0.5.0 host"),
+        None if host.is_some_and(|host| host.is_legacy() && !returns(host)) => {
+            wait("the name belongs to a v0.5.0 host")
+        }
         None if host.is_some_and(|host| !voucher.vouches_for_labels_of(host)) => {
             wait("the ByoHost has a trusted label that this token does not give")
         }
@@ -126,8 +142,8 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     let requests = Api::<CertificateSigningRequest>::all(ctx.client.clone());
     let request = requests.get_opt(&key.name).await?.filter(|request| open_request(request).is_some());
     let Some(request) = request else { return Ok(None) };
-    let user = match identity::requested_user(&request) {
-        Ok(user) => user,
+    let (user, subject) = match identity::requested(&request) {
+        Ok(requested) => requested,
         Err(fault) => return deny(&requests, &request, &fault).await,
     };
     if ctx.flags.namespace().is_some_and(|watched| watched != user.namespace) {
@@ -139,14 +155,26 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
         return Ok(None);
     }
 
+    if subject == Subject::GoAgent
+        && let Some(why) = enrolment::refusal(&ctx, &user, host.as_ref()).await?
+    {
+        return deny(&requests, &request, &why).await;
+    }
+
     let voucher = Voucher::of(&ctx, &request).await?;
-    match decide(&request, &user, host.as_ref(), &voucher, &ctx.flags) {
+    match decide(&request, (&user, subject), host.as_ref(), &voucher, &ctx.flags) {
         Decision::Deny(why) => return deny(&requests, &request, &why).await,
         Decision::Wait(why) => return answer(&requests, &request, &[WAITING_CONDITION], &why).await,
         Decision::Hold => return Ok(None),
         Decision::Approve => {}
-        Decision::RecordAndApprove => match record(&ctx, &user, host.as_ref(), &voucher).await {
-            Ok(host) => ctx.events.normal(&host, "HostEnrolled", &format!("Its agent has key {}", user.fingerprint)),
+        Decision::RecordAndApprove => match record(&ctx, (&user, subject), host.as_ref(), &voucher).await {
+            Ok(host) => {
+                ctx.events.normal(&host, "HostEnrolled", &format!("Its agent has key {}", user.fingerprint));
+                // A Go agent ends at its first refusal.
+                if subject == Subject::GoAgent && host.spec.claim.is_none() {
+                    access::grant(&ctx, &host, false).await?;
+                }
+            }
             // The namespace does not exist or is going, or a policy refuses the host.
             Err(error) if host.is_none() && matches!(error.code(), Some(400 | 403 | 404 | 422)) => {
                 return deny(&requests, &request, &format!("cannot create the ByoHost: {}", describe(&error))).await;
@@ -158,11 +186,20 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     answer(&requests, &request, &["Approved", RECORDED_CONDITION], &message).await
 }
 
-async fn record(ctx: &Context, user: &HostUser, host: Option<&ByoHost>, voucher: &Voucher) -> kube::Result<ByoHost> {
+async fn record(
+    ctx: &Context,
+    (user, subject): (&HostUser, Subject),
+    host: Option<&ByoHost>,
+    voucher: &Voucher,
+) -> kube::Result<ByoHost> {
     voucher.spend(ctx, user).await?;
     let mut wanted = host.cloned().unwrap_or_default();
     voucher.stamp(&mut wanted);
-    wanted.spec.identity = Some(Identity { key_fingerprint: user.fingerprint.clone() });
+    wanted.spec.identity = Some(match subject {
+        Subject::Agent => Identity { key_fingerprint: user.fingerprint.clone(), ..Identity::default() },
+        Subject::GoAgent => Identity { legacy: true, ..wanted.spec.identity.unwrap_or_default() },
+    });
+    metadata::mark_legacy(&mut wanted);
     match host {
         Some(host) => ctx.update(host, &wanted).await,
         None => {
@@ -241,7 +278,10 @@ mod tests {
         let itself = from(&user.to_string(), &[AGENT_GROUP]);
         let neighbour = from(&HostUser { host: "node10".into(), ..user.clone() }.to_string(), &[AGENT_GROUP]);
         let keyed = |key: &str| json!({"spec": {"identity": {"keyFingerprint": key.repeat(64)}}});
-        let legacy = json!({"status": {"hostinfo": {"osname": "linux"}}});
+        let unadopted = json!({"status": {"hostinfo": {"osname": "linux"}}});
+        let legacy = json!({"spec": {"identity": {"legacy": true}}});
+        let (predecessor, other_go_agent) =
+            (from("byoh:host:node1", &["byoh:hosts"]), from("byoh:host:node", &["byoh:hosts"]));
         let arriving = json!({"metadata": {"annotations": {names::MOVE: "1"}}, "spec": keyed("a")["spec"]});
         let (manual, anywhere) = ("--manual-csr-approval=enable", "--allow-cross-namespace-hosts");
 
@@ -250,7 +290,15 @@ mod tests {
             (&token, json!({}), "-v0", "RecordAndApprove"),
             (&token, keyed("a"), "-v0", "Approve"),
             (&token, keyed("b"), "-v0", "Wait"),
-            (&token, legacy, "-v0", "Wait"),
+            (&token, legacy.clone(), "-v0", "Wait"),
+            (&token, unadopted.clone(), "-v0", "Hold"),
+            (&predecessor, unadopted, "-v0", "Hold"),
+            (&predecessor, legacy.clone(), manual, "RecordAndApprove"),
+            (&predecessor, keyed("a"), "-v0", "Approve"),
+            (&predecessor, keyed("b"), "-v0", "Deny"),
+            (&predecessor, json!({}), "-v0", "Deny"),
+            (&predecessor, Value::Null, "-v0", "Deny"),
+            (&other_go_agent, legacy, "-v0", "Deny"),
             (&token, Value::Null, manual, "Wait"),
             (&foreign_token, Value::Null, "-v0", "Deny"),
             (&foreign_token, keyed("a"), "-v0", "Deny"),
@@ -268,8 +316,13 @@ mod tests {
         for (spec, host, flag, expected) in cases {
             let flags = Flags::read(["manager".into(), flag.into()]).unwrap();
             let known: Option<ByoHost> = from_value(host.clone()).unwrap();
-            let decision =
-                decide(&from_value(json!({"spec": spec})).unwrap(), &user, known.as_ref(), &Voucher::None, &flags);
+            let decision = decide(
+                &from_value(json!({"spec": spec})).unwrap(),
+                (&user, Subject::Agent),
+                known.as_ref(),
+                &Voucher::None,
+                &flags,
+            );
             assert!(format!("{decision:?}").starts_with(expected), "{spec} {host} {flag}: {decision:?}");
         }
     }

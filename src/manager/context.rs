@@ -18,6 +18,7 @@ use super::{
     cache::{Cache, Index},
     events::Events,
     flags::Flags,
+    legacy::links::Links,
     liveness::Liveness,
     machine::Installers,
     pool::Pool,
@@ -46,6 +47,7 @@ pub struct Context {
     pub workloads: Workloads,
     pub installers: Installers,
     pub events: Events,
+    pub legacy: Links,
     /// Cancelled when this manager stops leading.
     pub term: CancellationToken,
 }
@@ -95,6 +97,7 @@ impl Context {
             workloads: Workloads::default(),
             installers: Installers::default(),
             events: Events::start(client.clone()),
+            legacy: Links::default(),
             term: CancellationToken::new(),
             client,
             flags,

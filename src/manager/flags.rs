@@ -58,6 +58,10 @@ pub struct Flags {
     #[arg(long)]
     pub allow_cross_namespace_hosts: bool,
 
+    /// Let v0.5.0's agent enrol with a token. Those that have their certificate work without this
+    #[arg(long)]
+    pub enroll_legacy_agents: bool,
+
     /// With "enable", every new key waits for `byohctl host approve`
     #[arg(long, env = "MANUAL_CSR_APPROVAL", default_value = "disable", value_name = "enable|disable")]
     manual_csr_approval: String,

@@ -12,6 +12,7 @@ mod flags;
 mod host;
 mod installer_config;
 mod leader;
+mod legacy;
 mod liveness;
 mod machine;
 mod moved;
@@ -125,6 +126,7 @@ async fn reconcile(client: Client, flags: Arc<Flags>, metrics: &Metrics, shutdow
         queues.installer_configs.run(8, |key| installer_config::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.requests.run(4, |key| approver::reconcile(ctx.clone(), key), metrics, shutdown),
         shutdown.run_until_cancelled(watches::notice_silent_hosts(&ctx)),
+        shutdown.run_until_cancelled(legacy::grants::close(&ctx)),
     );
 }
 

@@ -7,6 +7,7 @@ use crate::api::{
     Object,
     core::Machine,
     host::ByoHost,
+    legacy,
     machine::Wishes,
     names,
     preflight::{self, Check, Purpose, Scope},
@@ -71,6 +72,15 @@ fn exclusion(host: &ByoHost) -> Option<Unfit> {
     if let Some(claim) = &host.spec.claim {
         return Some(if claim.release.is_some() { Unfit::Releasing } else { Unfit::Claimed });
     }
+    if host.is_legacy() {
+        return match legacy::is_idle(host) {
+            false => Some(Unfit::Pending),
+            true if host.spec.unschedulable => Some(Unfit::Cordoned),
+            true => {
+                (host.has_paused_annotation() || host.is_moving_out() || host.is_deleting()).then_some(Unfit::Paused)
+            }
+        };
+    }
     // Until the agent's labels are copied, a selector such as NotIn could match by mistake.
     let settled = host.key_fingerprint().is_some() && metadata::derived(host).metadata == host.metadata;
     let Some(agent) = host.agent().filter(|_| settled) else { return Some(Unfit::Pending) };
@@ -93,10 +103,10 @@ impl Candidate {
             labels: labels.map(|(key, value)| (key.as_str().into(), value.as_str().into())).collect(),
             architecture: host.status.report.hostinfo.architecture.as_str().into(),
             capacity: host.status.report.capacity.amounts(),
-            needs_installer: !host.agent().is_some_and(|agent| agent.skip_installation),
+            needs_installer: !host.is_legacy() && !host.agent().is_some_and(|agent| agent.skip_installation),
             excluded: exclusion(host),
             limits: findings.filter_map(|finding| Some((finding.check, finding.scope?))).collect(),
-            online,
+            online: online || host.is_legacy(),
             reserved: false,
         }
     }

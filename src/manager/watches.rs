@@ -20,6 +20,7 @@ use super::{
     cache::{Cache, Cached, follow},
     context::Context,
     host::access::{Grant, Heartbeat},
+    legacy::links,
     liveness::Presence,
     pool,
     queue::Key,
@@ -114,6 +115,7 @@ impl Cached for ByoHost {
             Some(key.beside(&claim.holder.machine))
         });
         ctx.caches.hosts_by_released_machine.relocate(&key.name, from.as_ref(), to.as_ref());
+        links::host_changed(ctx, key, old, new);
         wake_host_and_its_machines(ctx, key);
         for request in ctx.caches.open_requests_by_host.under(key) {
             ctx.queues.requests.add(Key::new("", &request));
@@ -139,6 +141,7 @@ impl Cached for ByoMachine {
             ctx.caches.byo_machines_by_picked_host.relocate(&key.name, from.as_ref(), to.as_ref());
             from.into_iter().chain(to).for_each(|host| ctx.queues.hosts.add(host));
         }
+        links::machine_changed(ctx, key, old, new);
         ctx.queues.machines.add(key.clone());
         ctx.queues.installer_configs.add(key.clone());
     }
@@ -183,6 +186,7 @@ impl Cached for Machine {
     fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
         if let Some(machine) = new.or(old) {
             ctx.queues.machines.add(key.beside(&machine.spec.infrastructure_ref.name));
+            links::wake_hosts_of(ctx, &key.beside(&machine.spec.infrastructure_ref.name));
         }
         for host in ctx.caches.hosts_by_released_machine.under(key) {
             ctx.queues.hosts.add(key.beside(&host));

@@ -39,6 +39,7 @@ mod in_pods;
 mod install;
 mod isolation;
 mod lab;
+mod legacy;
 mod manager;
 mod moving;
 mod networks;
@@ -71,6 +72,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     install::tests,
     isolation::tests,
     lab::tests,
+    legacy::tests,
     manager::tests,
     moving::tests,
     networks::tests,

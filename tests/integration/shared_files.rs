@@ -17,7 +17,7 @@ tests![
     the_cluster_class_applies_unchanged
 ];
 
-fn shared(path: &str) -> Result<PathBuf> {
+pub fn shared(path: &str) -> Result<PathBuf> {
     let path = checkout("../shared").join(path);
     ensure!(path.exists(), "{} is missing", path.display());
     Ok(path)

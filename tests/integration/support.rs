@@ -9,7 +9,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use byoh_lab::{Agent, BOOTSTRAP_KUBECONFIG, Management, StandInHost, api, apply, eventually, unique};
 use kube::Api;
-use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams};
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 
 pub const OURS: &str = "infrastructure.cluster.x-k8s.io/v1beta1";
@@ -195,6 +195,18 @@ impl<'a> Site<'a> {
 
     pub async fn patch(&self, kind: &str, name: &str, patch: Value) -> Result<()> {
         self.api(kind).patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        Ok(())
+    }
+
+    pub async fn patch_status(&self, kind: &str, name: &str, status: Value) -> Result<()> {
+        self.api(kind).patch_status(name, &PatchParams::default(), &Patch::Merge(json!({"status": status}))).await?;
+        Ok(())
+    }
+
+    /// A Node that no host stands behind.
+    pub async fn add_node(&self, name: &str, provider_id: &str) -> Result<()> {
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": {"providerID": provider_id}});
+        self.api("Node").create(&PostParams::default(), &serde_json::from_value(node)?).await?;
         Ok(())
     }
 

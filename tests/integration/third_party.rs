@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use byoh_lab::{apply, eventually};
-use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
+use crate::legacy::go_agent::GoAgent;
 use crate::support::{CLUSTER, JOIN, Member, OURS, SKIP, Site, cloud_config, condition, gate};
 
 tests![
@@ -13,6 +13,7 @@ tests![
     an_install_that_still_runs_is_ended,
     a_failing_uninstall_quarantines_until_it_is_skipped,
     its_faults_are_explained,
+    a_go_agent_runs_its_scripts_too,
     a_host_that_skips_installation_waits_for_none,
 ];
 
@@ -41,22 +42,34 @@ fn using(template: &str) -> Value {
 }
 
 async fn report(site: &Site<'_>, status: Value) -> Result<()> {
-    site.api(CONFIG).patch_status("m", &PatchParams::default(), &Patch::Merge(json!({"status": status}))).await?;
-    Ok(())
+    site.patch_status(CONFIG, "m", status).await
 }
 
 /// Makes a host and machine `m`, and answers as an installer does, once the machine asks.
 async fn install(site: &Site<'_>, install: &str, uninstall: &str) -> Result<Member> {
     let host = site.host(&["--downloadpath=/var/bundles"]).await?;
+    answer(site, install, uninstall).await?;
+    Ok(host)
+}
+
+async fn answer(site: &Site<'_>, install: &str, uninstall: &str) -> Result<()> {
     site.machine("m", using("t"), &cloud_config(&["test -e /opt/installed", JOIN])).await?;
     let asks = |machine: &Value| condition(machine, "BYOHostReady")["reason"] == "InstallationSecretNotAvailable";
     let machine = site.until("ByoMachine", "m", "asks for the scripts", asks).await?;
     assert_eq!(machine["status"]["hostinfo"]["osname"], "linux", "installers read this along with the reason");
 
     site.apply("Secret", "scripts", json!({"stringData": {"install": install, "uninstall": uninstall}})).await?;
-    report(site, json!({"ready": true, "installationSecret": {"name": "scripts", "namespace": site.namespace}}))
-        .await?;
-    Ok(host)
+    report(site, json!({"ready": true, "installationSecret": {"name": "scripts", "namespace": site.namespace}})).await
+}
+
+async fn a_go_agent_runs_its_scripts_too() -> Result<()> {
+    let site = site_with_installer("go-scripts").await?;
+    let agent = GoAgent::adopted(&site, false).await?;
+    answer(&site, "install", "uninstall").await?;
+    agent.until_running("m").await?;
+    agent.release("m").await?;
+    assert_eq!(*agent.ran.borrow(), ["install", "join", "reset", "uninstall"]);
+    Ok(())
 }
 
 async fn its_scripts_install_and_uninstall() -> Result<()> {

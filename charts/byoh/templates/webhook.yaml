@@ -35,6 +35,11 @@ data:
     {{- $_ := set .clientConfig "caBundle" (get $certificate "ca.crt") }}
   {{- end }}
 {{- end }}
+{{- if semverCompare "<1.28.0-0" $.Capabilities.KubeVersion.Version }}
+  {{- range .webhooks }}
+    {{- $_ := unset . "matchConditions" }}
+  {{- end }}
+{{- end }}
 ---
 {{ toYaml . }}
 {{- end }}

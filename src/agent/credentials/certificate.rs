@@ -88,11 +88,11 @@ impl Key {
     }
 }
 
-/// Whose a stored certificate is, and when it begins and ends.
-pub fn inspect(user: &AuthInfo) -> Option<(HostUser, Timestamp, Timestamp)> {
+/// The user name in a stored certificate, and when it begins and ends.
+pub fn inspect(user: &AuthInfo) -> Option<(String, Timestamp, Timestamp)> {
     let pem = pem::parse(BASE64_STANDARD.decode(user.client_certificate_data.as_ref()?).ok()?).ok()?;
     let (_, certificate) = x509_parser::parse_x509_certificate(pem.contents()).ok()?;
-    let user = HostUser::parse(certificate.subject().iter_common_name().next()?.as_str().ok()?)?;
+    let user = certificate.subject().iter_common_name().next()?.as_str().ok()?.to_owned();
     let validity = certificate.validity();
     let time = |time: &x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).ok();
     Some((user, time(&validity.not_before)?, time(&validity.not_after)?))

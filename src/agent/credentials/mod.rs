@@ -4,6 +4,7 @@
 
 mod certificate;
 pub mod handover;
+pub mod takeover;
 
 use std::{
     fs, io,
@@ -71,7 +72,9 @@ impl Credentials {
         let cluster = current_cluster(&kubeconfig)?;
         let config = kubeconfig::config(kubeconfig).await?;
         let auth = config.auth_info.clone();
-        let (user, begins, expires) = certificate::inspect(&auth).context("it holds no certificate of this agent's")?;
+        let (user, begins, expires) = certificate::inspect(&auth)
+            .and_then(|(user, begins, expires)| Some((HostUser::parse(&user)?, begins, expires)))
+            .context("it holds no certificate of this agent's")?;
         // Signers date a certificate five minutes back, which would make a short one due at once.
         let issued = begins.saturating_add(SignedDuration::from_mins(5))?.min(expires);
         let renew_at = issued.saturating_add(expires.duration_since(issued).mul_f64(0.6 + fastrand::f64() / 5.0))?;
@@ -114,7 +117,7 @@ impl Enrolment {
         let host = match usable {
             // Bootstrap data may change the hostname, and the claim stays with the ByoHost that it was made on.
             Some(stored) if carries_claim && flags.hostname.is_none() => stored.user.host.clone(),
-            _ => flags.host_name()?,
+            _ => takeover::host().filter(|_| flags.hostname.is_none()).map_or_else(|| flags.host_name(), Ok)?,
         };
         let enrolment = Self { flags, key, host, delay: Delay::default() };
         let unusable = match stored {
@@ -133,6 +136,11 @@ impl Enrolment {
         let (enrolment, unusable) = match Self::open(flags, carries_claim).await? {
             (enrolment, Ok(stored)) => return Ok((enrolment, stored)),
             (enrolment, Err(unusable)) => (enrolment, unusable),
+        };
+        let unusable = match enrolment.take_over().await {
+            Ok(Some(credentials)) => return Ok((enrolment, credentials)),
+            Ok(None) => unusable,
+            Err(error) => format!("{error:#}"),
         };
         let Some(file) = enrolment.flags.bootstrap_kubeconfig() else {
             bail!("{unusable}; {HOW_TO_ENROL}");

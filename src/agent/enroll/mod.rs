@@ -19,8 +19,9 @@ use tokio::time::{Instant, timeout_at};
 use self::{configuration::Configuration, service::Service, token::Token};
 use super::{
     carries_claim,
-    credentials::{Credentials, Enrolment, HOW_TO_ENROL, handover},
+    credentials::{Credentials, Enrolment, HOW_TO_ENROL, handover, takeover},
     flags::Flags,
+    legacy,
 };
 use crate::{
     api::{Object, condition, host::ByoHost, text::printable},
@@ -63,6 +64,7 @@ pub async fn run(given: &Flags, timeout: Duration, force: bool) -> anyhow::Resul
     take_on_the_services_environment(configuration.other_variables())?;
     configuration.merge(given)?;
     let flags = Arc::new(configuration.flags()?);
+    legacy::refuse_beside_go_agent()?;
     let service = Service::inspect().await?;
     let token = given.bootstrap_kubeconfig().map(|file| Token::read(file)).transpose()?;
 
@@ -124,6 +126,12 @@ async fn get_credentials(
             }
             format!("{} no longer knows this host", stored.server())
         }
+        Err(_) if takeover::is_due() => match timeout_at(deadline.at, enrolment.take_over()).await {
+            Ok(Ok(Some(credentials))) => return Ok((credentials, true)),
+            Ok(Ok(None)) => "this host is not enrolled".into(),
+            Ok(Err(error)) => format!("{error:#}"),
+            Err(_) => return Err(deadline.missed(enrolment.delay.cause())),
+        },
         Err(unusable) => {
             ensure!(
                 !carries_claim || !matches!(Credentials::stored().await, Ok(Some(_))),

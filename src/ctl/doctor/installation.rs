@@ -67,21 +67,19 @@ async fn crds(session: &Session) -> Verdict {
     if !missing.is_empty() {
         return Ok(Level::Problem.says(format!("{} missing. Check --context, or {INSTALL}", missing.join(", "))));
     }
+    // It is asked again here only so that a failure to find out is reported.
+    has_old_crds(session).await.map(|_| Level::Ok.says("all eight are installed"))
+}
+
+pub async fn has_old_crds(session: &Session) -> kube::Result<bool> {
     let kind = GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
     let crds = Api::<DynamicObject>::all_with(session.client.clone(), &ApiResource::from_gvk(&kind));
     let hosts = crds.get(&format!("byohosts.{}", names::GROUP)).await?;
     let mut versions = hosts.data["spec"]["versions"].as_array().into_iter().flatten();
-    Ok(
-        if versions.any(|version| version.pointer("/schema/openAPIV3Schema/properties/spec/properties/claim").is_some())
-        {
-            Level::Ok.says("all eight are installed")
-        } else {
-            Level::Problem.says("they are those of v0.5.0 or older").next("clusterctl upgrade plan")
-        },
-    )
+    Ok(versions.all(|version| version.pointer("/schema/openAPIV3Schema/properties/spec/properties/claim").is_none()))
 }
 
-async fn cluster_api(session: &Session) -> Verdict {
+pub async fn cluster_api(session: &Session) -> Verdict {
     Ok(match client::core_version(&session.client).await? {
         Some(version) => Level::Ok.says(format!("serves {}", version.as_str())),
         None => Level::Problem.says(format!("it is not installed. Check --context, or {INSTALL}")),

@@ -3,7 +3,9 @@
 mod enrolment;
 mod fleet;
 mod installation;
+mod legacy;
 mod moves;
+mod rehearsal;
 mod upgrade;
 
 use std::time::Duration;
@@ -83,9 +85,13 @@ pub async fn run(session: &Session, patience: Duration, kubernetes: Option<Minor
     let mut findings = vec![Finding::of("API server", Ok(server))];
     let probes = Probes::new(session, patience);
     let checks = async {
+        // The probes would create objects, and v0.5.0's manager would approve what they ask for.
+        if installation::has_old_crds(session).await.unwrap_or(false) {
+            return rehearsal::check(session).await;
+        }
         let (installation, enrolment, fleet) =
             tokio::join!(installation::check(session, patience), probes.check(), fleet::check(session, kubernetes));
-        [installation, enrolment, fleet, moves::check(session).await].concat()
+        [installation, enrolment, fleet, legacy::check(session).await, moves::check(session).await].concat()
     };
     let checked = tokio::select! {
         // First, so that the handler is there before anything is created.

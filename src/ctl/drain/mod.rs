@@ -17,7 +17,7 @@ use serde_json::json;
 use super::{
     args::DrainArgs,
     failure::{self, Exit, Request},
-    holding::{Core, Holding, Holdings},
+    holding::{Core, Holding, Holdings, check_adopted},
     hosts::{self, Found},
     output::{indented, warn},
     session::{self, Session},
@@ -109,9 +109,7 @@ async fn plan(core: Core<'_>, found: Vec<Found>, force: bool, goal: Goal) -> Res
 
 /// What will be destroyed on this host, or why it must be left alone.
 fn decide(host: &ByoHost, holdings: &Holdings, force: bool, goal: Goal) -> Result<Vec<String>, String> {
-    if goal == Goal::Drain && is_legacy_node(host) {
-        return Err("it belongs to a v0.5.0 agent, which this release leaves alone".into());
-    }
+    check_adopted(host)?;
     holdings.check_settled(host)?;
     let mut consequences = Vec::new();
     match holdings.claim.as_ref().map(|holding| (&holding.byo_machine, &holding.machine)) {
@@ -127,7 +125,7 @@ fn decide(host: &ByoHost, holdings: &Holdings, force: bool, goal: Goal) -> Resul
                 "ByoMachine {0} holds it but has no Machine. Restore that, or run `kubectl delete byomachine {0} -n {1}` \
                  and then {2}",
                 byo_machine.name(),
-                host.ns(),
+                byo_machine.ns(),
                 command("release", host)
             ));
         }
@@ -144,10 +142,6 @@ fn decide(host: &ByoHost, holdings: &Holdings, force: bool, goal: Goal) -> Resul
         }
     }
     Ok(consequences)
-}
-
-fn is_legacy_node(host: &ByoHost) -> bool {
-    host.is_legacy() && (host.status.machine_ref.is_some() || host.label(names::BYOMACHINE_NAME).is_some())
 }
 
 async fn hazards(core: Core<'_>, targets: &[Target]) -> Result<Vec<String>> {

@@ -25,7 +25,7 @@ pub fn of(host: &ByoHost, holding: &Holding, goal: Goal) -> Progress {
     let let_go = holding.byo_machine.is_none();
     let being_let_go = holding.byo_machine.as_ref().is_none_or(Object::is_deleting);
     let given_up = hosts::is_in(host, if claim.release.is_some() { Phase::Quarantined } else { Phase::Orphaned });
-    let silent = hosts::is_offline(host) || host.agent().is_none();
+    let silent = hosts::is_offline(host) || !host.has_reported();
     if (let_go && given_up) || (goal == Goal::Remove && being_let_go && silent) {
         return Progress::Over;
     }
@@ -41,7 +41,7 @@ pub fn of(host: &ByoHost, holding: &Holding, goal: Goal) -> Progress {
 /// Whether the host may still hold something of a claim.
 pub fn is_unreset(host: &ByoHost) -> bool {
     let unreleased = host.spec.claim.as_ref().is_some_and(|claim| !host.has_released(&claim.holder.id));
-    unreleased || host.carried().is_some() || super::is_legacy_node(host)
+    unreleased || host.carried().is_some()
 }
 
 /// What the deletion of a Machine waits for, in either version of Cluster API.

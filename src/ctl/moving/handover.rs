@@ -92,7 +92,9 @@ impl Standing {
         let (state, message) = match held {
             Some(held) if held.failure.is_empty() => (State::Holds, String::new()),
             Some(held) => (State::Failed, format!("{}; see --server and --certificate-authority", held.failure)),
-            None if host.is_legacy() => (State::Failed, "its v0.5.0 agent takes no handover".into()),
+            None if host.is_legacy() => {
+                (State::Failed, "v0.5.0's agent takes no handover; upgrade it, or enrol it anew after the move".into())
+            }
             None if host.key_fingerprint().is_none() => (State::NoAgent, "no agent has enrolled".into()),
             None if is_away(host) => {
                 (State::Offline, "it finds the handover when it returns, if this cluster is still there".into())

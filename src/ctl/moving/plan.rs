@@ -125,7 +125,7 @@ fn cluster_names(item: &Item) -> impl Iterator<Item = &str> {
 
 /// Whether a host has no claim, in its spec or on its disk, and nobody has paused it.
 pub fn is_free(host: &ByoHost) -> bool {
-    host.spec.claim.is_none() && host.carried().is_none() && !host.is_legacy() && !host.has_paused_annotation()
+    host.spec.claim.is_none() && host.carried().is_none() && !host.awaits_adoption() && !host.has_paused_annotation()
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use kube::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    api::{Object, host::ByoHost, identity::HostUser, names},
+    api::{Object, host::ByoHost, identity::HostUser, legacy, names},
     client::Diagnose,
     manager::{
         cache::{Cached, digest, remember},
@@ -72,10 +72,16 @@ fn secrets(host: &ByoHost, held: bool) -> Vec<String> {
 
 fn rules(host: &ByoHost, held: bool) -> Vec<PolicyRule> {
     let own = || vec![host.name().to_owned()];
+    // A Go agent has no heartbeat, and patches its own ByoHost as far as admission lets it.
+    let (verbs, lease): (&[&str], _) = if host.is_legacy() {
+        (&["get", "list", "watch", "patch"], None)
+    } else {
+        (&["get", "list", "watch"], Some(names::access_name(host.name())))
+    };
     let allowed: [(&str, &str, Vec<String>, &[&str]); 4] = [
-        (names::GROUP, "byohosts", own(), &["get", "list", "watch"]),
+        (names::GROUP, "byohosts", own(), verbs),
         (names::GROUP, "byohosts/status", own(), &["patch"]),
-        ("coordination.k8s.io", "leases", vec![names::access_name(host.name())], &["patch"]),
+        ("coordination.k8s.io", "leases", lease.into_iter().collect(), &["patch"]),
         ("", "secrets", secrets(host, held), &["get"]),
     ];
     // A rule that names no object would allow them all.
@@ -92,8 +98,13 @@ fn rules(host: &ByoHost, held: bool) -> Vec<PolicyRule> {
 
 /// Brings the host's access in line with its spec. `held` says that its claim's machine exists.
 pub async fn grant(ctx: &Context, host: &ByoHost, held: bool) -> kube::Result<()> {
-    let Some(fingerprint) = host.key_fingerprint() else { return revoke(ctx, &Key::of(host)).await };
-    let user = HostUser { namespace: host.ns().into(), host: host.name().into(), fingerprint: fingerprint.into() };
+    let user = match host.key_fingerprint() {
+        _ if host.is_legacy() => legacy::user(host.name()),
+        Some(key) => {
+            HostUser { namespace: host.ns().into(), host: host.name().into(), fingerprint: key.into() }.to_string()
+        }
+        None => return revoke(ctx, &Key::of(host)).await,
+    };
     let name = names::access_name(host.name());
     let key = Key::new(host.ns(), &name);
     let metadata = ObjectMeta {
@@ -107,7 +118,8 @@ pub async fn grant(ctx: &Context, host: &ByoHost, held: bool) -> kube::Result<()
     let seconds = i32::try_from(ctx.flags.host_offline_after.as_secs()).ok();
     let spec = Some(LeaseSpec { lease_duration_seconds: seconds, ..LeaseSpec::default() });
     let lease = Lease { metadata: metadata.clone(), spec };
-    if ctx.caches.leases.get(&key).is_none_or(|cached| cached.grant != Heartbeat::of(&lease).grant) {
+    if !host.is_legacy() && ctx.caches.leases.get(&key).is_none_or(|cached| cached.grant != Heartbeat::of(&lease).grant)
+    {
         apply(ctx, &lease).await?;
     }
     let role = Role { metadata: metadata.clone(), rules: Some(rules(host, held)) };
@@ -115,8 +127,7 @@ pub async fn grant(ctx: &Context, host: &ByoHost, held: bool) -> kube::Result<()
         apply(ctx, &role).await?;
     }
     // The binding comes last, so an agent that is let in finds all of it.
-    let subject =
-        Subject { api_group: Some(RBAC.into()), kind: "User".into(), name: user.to_string(), namespace: None };
+    let subject = Subject { api_group: Some(RBAC.into()), kind: "User".into(), name: user, namespace: None };
     let role_ref = RoleRef { api_group: RBAC.into(), kind: "Role".into(), name };
     let binding = RoleBinding { metadata, role_ref, subjects: Some(vec![subject]) };
     if ctx.caches.bindings.get(&key) != Some(binding.clone().view()) {

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::{Object, host::ByoHost, names};
+use crate::{
+    api::{Object, host::ByoHost, legacy, names},
+    manager::legacy::orders,
+};
 
 type Labels = BTreeMap<String, String>;
 
@@ -17,17 +20,29 @@ fn set(map: &mut Option<Labels>, key: &str, value: Option<String>) {
 /// The host with its metadata as it should be.
 pub fn derived(host: &ByoHost) -> ByoHost {
     let mut host = host.clone();
-    if !host.is_legacy() {
+    if !host.awaits_adoption() {
+        mark_legacy(&mut host);
         mirror_claim(&mut host);
         copy_agent_labels(&mut host);
     }
     host
 }
 
+pub fn mark_legacy(host: &mut ByoHost) {
+    let mark = host.is_legacy().then(String::new);
+    set(&mut host.metadata.labels, names::LEGACY_AGENT, mark);
+}
+
 /// Makes v0.5.0's labels and annotations say what `spec.claim` says.
 pub fn mirror_claim(host: &mut ByoHost) {
-    let claim = host.spec.claim.as_ref();
-    let machine = claim.map(|claim| names::label_value(&format!("{}.{}", host.ns(), claim.holder.byo_machine)));
+    // Their removal is a Go agent's answer, and their return would order another cleanup.
+    let is_answered = host.is_legacy() && legacy::has_cleaned_up(host);
+    if host.is_legacy() {
+        orders::derive_spec(host);
+    }
+    let claim = host.spec.claim.as_ref().filter(|_| !is_answered);
+    let namespace = host.machine_namespace();
+    let machine = claim.map(|claim| names::label_value(&format!("{namespace}.{}", claim.holder.byo_machine)));
     let (labels, annotations) = (&mut host.metadata.labels, &mut host.metadata.annotations);
     set(labels, names::CLUSTER_NAME, claim.map(|claim| names::label_value(&claim.holder.cluster)));
     set(labels, names::BYOMACHINE_NAME, machine);
@@ -78,7 +93,7 @@ mod tests {
     }
 
     #[test]
-    fn a_v0_5_0_hosts_claim_is_left_alone() {
+    fn a_v0_5_0_hosts_record_is_left_alone_until_it_is_adopted() {
         let labels = json!({names::CLUSTER_NAME: "c", names::BYOMACHINE_NAME: "default.m"});
         let host: ByoHost = from_value(json!({"metadata": {"labels": labels}})).unwrap();
         assert_eq!(derived(&host), host);

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 
 use super::{
     context::Context,
+    legacy,
     machine::{Live, release},
     queue::{Key, Pass},
 };
@@ -19,6 +20,7 @@ use crate::{
         condition::{self, READY, Verdict},
         host::{ByoHost, Release},
         host_state::{self, HostState, Surroundings},
+        legacy::adoption,
         reason::Reason,
     },
     client::{Diagnose, describe},
@@ -29,15 +31,21 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     if !ctx.is_ours(&host) || host.is_moving_out() {
         return Ok(None);
     }
-    let holder =
-        host.spec.claim.as_ref().and_then(|claim| ctx.caches.byo_machines.get(&key.beside(&claim.holder.byo_machine)));
-    let holder = holder.filter(|machine| machine.claim_on(&host).is_some());
+    let adopted = legacy::adopt(&ctx, &mut host).await;
+    let named = host.spec.claim.as_ref().map(|claim| Key::new(host.machine_namespace(), &claim.holder.byo_machine));
+    let named = named.and_then(|machine| ctx.caches.byo_machines.get(&machine));
+    let is_about_to_pick = host.is_legacy() && named.as_ref().is_some_and(|byo| adoption::is_heir(byo, &host));
+    let holder = named.filter(|machine| machine.claim_on(&host).is_some());
+    let held = holder.is_some() || is_about_to_pick;
 
-    let written = write_derived(&ctx, &mut host, holder.is_some()).await;
+    let written = match adopted {
+        Ok(()) => write_derived(&ctx, &mut host, held).await,
+        failed => failed,
+    };
     let now = Timestamp::now();
     let release = host.spec.claim.as_ref().and_then(|claim| claim.release.as_ref());
     let time_left = release.map(|release| time_left(&ctx, release, now));
-    let mut state = state(&ctx, &host, holder.is_some(), time_left == Some(Duration::ZERO));
+    let mut state = state(&ctx, &host, held, time_left == Some(Duration::ZERO));
     match &written {
         Err(error) if error.is_conflict() || error.is_not_found() => return written.map(|()| None),
         Err(error) => state.ready = Verdict::no(Reason::RequestFailed, format!("Will retry: {}", describe(error))),
@@ -45,7 +53,13 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     }
 
     let online = status::online(&host, ctx.liveness.of(&key));
-    ctx.merge_status(&host, &status::updated(&host, &state, &online, holder.as_ref(), now)).await?;
+    let updated = status::updated(&host, &state, &online, holder.as_ref(), now);
+    // A Go agent keeps its memory in the same list of conditions, which a late write would erase.
+    if host.is_legacy() {
+        ctx.update_status(&host, &updated).await?
+    } else {
+        ctx.merge_status(&host, &updated).await?
+    }
     announce(&ctx, &host, &state.ready);
     written.map(|()| time_left.filter(|left| !left.is_zero()))
 }
@@ -55,7 +69,7 @@ async fn write_derived(ctx: &Context, host: &mut ByoHost, held: bool) -> kube::R
     if host.has_paused_annotation() {
         return Ok(());
     }
-    if !held && let Some(freed) = release::end_claim(&Live::new(ctx, host.ns()), host).await? {
+    if !held && let Some(freed) = release::end_claim(&Live::of_host(ctx, host), host).await? {
         *host = freed;
         ctx.events.normal(host, "ByoHostReleaseSucceeded", "The host is clean and can be claimed again");
     }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::{
     api::{
-        Object, Reference,
+        Reference,
         condition::{
             self, COMPONENTS_INSTALLED, CORDONED, NODE_BOOTSTRAPPED, ONLINE, PREFLIGHT_PASSED, READY, Verdict,
         },
@@ -14,13 +14,14 @@ use crate::{
         names, preflight,
         reason::Reason,
     },
-    manager::liveness::Presence,
+    manager::{legacy::orders, liveness::Presence},
 };
 
 /// Until the manager has heard from a host or waited long enough, what it said before a restart stands.
 pub fn online(host: &ByoHost, presence: Presence) -> Verdict {
     let before = condition::find(&host.status.conditions, ONLINE).map(|online| online.status.as_str());
     match (presence, before) {
+        _ if host.is_legacy() => Verdict::yes(Reason::NoHeartbeatExpected),
         (Presence::Online, _) | (Presence::Unconfirmed, Some("True")) => Verdict::yes(Reason::HeartbeatReceived),
         (Presence::Offline, _) | (Presence::Unconfirmed, Some("False")) => {
             Verdict::no(Reason::AgentOffline, "The agent sends no heartbeat")
@@ -43,23 +44,30 @@ pub fn updated(
     for (r#type, verdict) in [(READY, &state.ready), (ONLINE, online), (CORDONED, &cordoned)] {
         condition::set(&mut new.status.conditions, r#type, verdict, now);
     }
-    if host.is_legacy() {
-        return new;
-    }
-    new.status.machine_ref = host.spec.claim.as_ref().map(|claim| Reference {
+    let machine_ref = host.spec.claim.as_ref().map(|claim| Reference {
         api_version: names::API_VERSION.into(),
         kind: "ByoMachine".into(),
-        namespace: host.ns().into(),
+        namespace: host.machine_namespace().into(),
         name: claim.holder.byo_machine.clone(),
         uid: holder.and_then(|machine| machine.metadata.uid.clone()).unwrap_or_default(),
         ..Reference::default()
     });
+    if host.is_legacy() {
+        if !host.awaits_adoption() {
+            orders::derive_status(&mut new, holder.zip(machine_ref), now);
+        }
+        return new;
+    }
+    new.status.machine_ref = machine_ref;
     condition::set(&mut new.status.conditions, NODE_BOOTSTRAPPED, &bootstrapped(host, state), now);
     if let Some(findings) = preflight::findings(&host.status.report) {
         condition::set(&mut new.status.conditions, PREFLIGHT_PASSED, &preflight::verdict(&findings), now);
     }
     if let Some(installed) = installed(host, state) {
         condition::set(&mut new.status.conditions, COMPONENTS_INSTALLED, &installed, now);
+    } else if host.agent().is_some() {
+        // Left from the time of a Go agent.
+        new.status.conditions.retain(|condition| condition.r#type != COMPONENTS_INSTALLED);
     }
     new
 }

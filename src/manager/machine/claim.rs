@@ -34,9 +34,12 @@ pub fn new_claim_id() -> String {
 /// The host with another claim, or none. Secrets belong to a claim that is still being set up, so they are dropped.
 pub fn with_claim(host: &ByoHost, claim: Option<Claim>) -> ByoHost {
     let mut host = host.clone();
+    // A Go agent needs the references for as long as the claim lasts. Its Role says whether it may follow them.
+    if !(host.is_legacy() && host.spec.claim.is_some() && claim.is_some()) {
+        host.spec.bootstrap_secret = None;
+        host.spec.installation_secret = None;
+    }
     host.spec.claim = claim;
-    host.spec.bootstrap_secret = None;
-    host.spec.installation_secret = None;
     metadata::mirror_claim(&mut host);
     host
 }
@@ -50,7 +53,7 @@ pub async fn take(
     bootstrap_secret: Option<Reference>,
 ) -> kube::Result<ByoHost> {
     let mut picking = with_finalizer(byo, MACHINE_FINALIZER, true);
-    picking.spec.pick = Some(Pick { host: host.name().into(), claim_id: claim.holder.id.clone(), abandoned: false });
+    picking.spec.pick = Some(Pick { host: host.name().into(), claim_id: claim.holder.id.clone(), ..Pick::default() });
     *byo = server.update_byo_machine(byo, &picking).await?;
 
     let mut claimed = with_claim(host, Some(claim));

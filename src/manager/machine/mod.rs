@@ -11,6 +11,7 @@ mod status;
 
 use std::{sync::Arc, time::Duration};
 
+pub use claim::new_claim_id;
 pub use installer::Installers;
 use jiff::Timestamp;
 pub use server::Live;
@@ -21,7 +22,9 @@ use self::{
 };
 use super::{
     context::Context,
-    host, pool,
+    host,
+    legacy::{self, Inheritance},
+    pool,
     queue::{Key, Pass},
     workload,
 };
@@ -48,15 +51,19 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     let machine = byo.core_owner("Machine").and_then(|name| ctx.caches.machines.get(&key.beside(name)));
     let cluster = machine.as_ref().map(|machine| machine.spec.cluster_name.as_str()).or(byo.label(names::CLUSTER_NAME));
     let cluster = cluster.and_then(|name| ctx.caches.clusters.get(&key.beside(name)));
+    // Before the pause, since people pause their clusters for an upgrade, and a host needs its holder all the same.
+    let inheritance = legacy::inherit(&ctx, &mut byo, machine.as_ref(), cluster.as_ref()).await;
     if byo.has_paused_annotation() || cluster.as_ref().is_some_and(Cluster::is_paused) {
-        return ctx.update_status(&byo, &status::paused(&byo, Timestamp::now())).await.map(|()| None);
+        return ctx.update_status(&byo, &status::paused(&byo, Timestamp::now())).await.and(inheritance).map(|_| None);
     }
 
     let (mut host, mut look_again) = (None, None);
-    let progress = match (&machine, &cluster) {
+    let progress = match (inheritance, &machine, &cluster) {
+        (Err(error), ..) => Err(error),
+        (Ok(Inheritance::Awaited(verdict)), ..) => Ok(verdict),
         _ if byo.is_deleting() => delete(&ctx, &mut byo, &mut look_again).await,
-        (Some(machine), Some(_)) if machine.is_deleting() && byo.spec.pick.is_none() => Ok(None),
-        (Some(machine), Some(cluster)) => {
+        (_, Some(machine), Some(_)) if machine.is_deleting() && byo.spec.pick.is_none() => Ok(None),
+        (_, Some(machine), Some(cluster)) => {
             Provisioning { ctx: &ctx, machine, cluster, byo: &mut byo, host: &mut host, look_again: &mut look_again }
                 .run()
                 .await
@@ -88,7 +95,8 @@ async fn delete(
     // An agent cannot answer while the management cluster is down, so the timeout starts over after that.
     let since_outage = ctx.flags.release_timeout.saturating_sub(ctx.liveness.listening_for());
     let time_left = |release: &Release| host::time_left(ctx, release, now).max(since_outage);
-    let deletion = release::delete(&Live::new(ctx, byo.ns()), byo, now, |release| time_left(release).is_zero()).await?;
+    let deletion =
+        release::delete(&Live::of_machine(ctx, byo), byo, now, |release| time_left(release).is_zero()).await?;
     let name = byo.spec.pick.as_ref().map(|pick| pick.host.as_str()).unwrap_or_default();
     match deletion {
         Deletion::Refused(verdict) => return Ok(Some(verdict)),

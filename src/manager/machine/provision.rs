@@ -14,13 +14,16 @@ use crate::{
         core::{Cluster, Machine},
         host::{ByoHost, Claim, Holder},
         host_state::Phase,
+        legacy,
         machine::ByoMachine,
         names,
         reason::Reason,
     },
     manager::{
         context::Context,
-        host, moved, pool,
+        host,
+        legacy::orders,
+        moved, pool,
         queue::Key,
         schedule::{Candidate, Demand},
         workload::{self, Change, HostSigns, Sight},
@@ -50,7 +53,7 @@ fn waiting(reason: Reason, message: impl AsRef<str>) -> Progress {
 impl<'a> Provisioning<'a> {
     pub async fn run(mut self) -> Progress {
         let Some(pick) = self.byo.spec.pick.clone() else { return self.claim_a_host().await };
-        let (ctx, key) = (self.ctx, Key::new(self.byo.ns(), &pick.host));
+        let (ctx, key) = (self.ctx, Key::new(self.byo.host_namespace(), &pick.host));
         let (wishes, terms) = (self.byo.spec.wishes.clone(), self.terms());
         let demand = Demand::new(&wishes, self.machine);
         let fits = |host: &ByoHost| ctx.is_ours(host) && Candidate::of(host, pool::is_online(ctx, &key)).fits(demand);
@@ -70,7 +73,7 @@ impl<'a> Provisioning<'a> {
     }
 
     fn server(&self) -> Live<'a> {
-        Live::new(self.ctx, self.byo.ns())
+        Live::of_machine(self.ctx, self.byo)
     }
 
     fn terms(&self) -> Claim {
@@ -83,6 +86,7 @@ impl<'a> Provisioning<'a> {
                 machine: self.machine.name().into(),
                 cluster: self.cluster.name().into(),
             },
+            machine_namespace: String::new(),
             kubernetes_version: self.machine.kubernetes_version().into(),
             endpoint: self.cluster.spec.control_plane_endpoint.host.clone(),
             bundle_registry: byo_cluster.map(|byo| byo.spec.bundle_lookup_base_registry).unwrap_or_default(),
@@ -114,7 +118,7 @@ impl<'a> Provisioning<'a> {
     fn closed_gate(&self) -> Option<Verdict> {
         let (reason, message) = if self.byo.provider_id().is_some() {
             let message = "This machine has a providerID but no pick, so it claims no host. If v0.5.0 provisioned it, \
-                           its node is left alone. Otherwise remove providerID from its template and delete the Machine";
+                           its ByoHost is gone, and its node is left alone. Otherwise remove providerID from its template and delete the Machine";
             (Reason::ProviderIDWithoutHost, message.into())
         } else if let Err(fault) = self.byo.spec.wishes.selector.check() {
             (Reason::InvalidSpec, format!("Correct spec.selector: {fault}"))
@@ -194,12 +198,20 @@ impl<'a> Provisioning<'a> {
             );
         }
         let is_node = self.byo.provider_id().is_some();
-        let succeeded = host.progress_of(&claim.holder.id).is_some_and(|carried| carried.stage.kubeadm_succeeded());
+        let succeeded = host.kubeadm_succeeded(&claim.holder.id);
         let (host, delay) = if claim.bootstrapped {
             (host, None)
         } else if succeeded || is_node {
             claim.bootstrapped = true;
             (self.server().update_host(&host, &claim::with_claim(&host, Some(claim.clone()))).await?, None)
+        } else if host.ns() != self.byo.ns() {
+            let message = format!(
+                "v0.5.0 gave this machine host {}/{}, which may no longer read the Secrets of this namespace. Delete \
+                 the Machine, and enrol hosts here",
+                host.ns(),
+                host.name()
+            );
+            return waiting(Reason::ClaimAcrossNamespaces, message);
         } else {
             self.hand_over_secrets(host).await?
         };
@@ -224,7 +236,10 @@ impl<'a> Provisioning<'a> {
                 Sight::Connecting => {}
             }
         }
-        if host.spec.installation_secret.is_none() && host.agent().is_some_and(|agent| !agent.skip_installation) {
+        let needs_installer = host.is_legacy() || host.agent().is_some_and(|agent| !agent.skip_installation);
+        if host.is_legacy() && !legacy::can_install_for(&self.byo.spec.wishes) {
+            delay = delay.or(orders::missing_installer(&host, &self.byo.spec.wishes));
+        } else if host.spec.installation_secret.is_none() && needs_installer {
             match installer::secret(self.ctx, self.byo, self.machine).await {
                 Ok(secret) => wanted.spec.installation_secret = Some(secret),
                 Err(Delay::Waiting(verdict)) => delay = Some(verdict),

@@ -32,17 +32,29 @@ pub trait Server {
 pub struct Live<'a> {
     ctx: &'a Context,
     namespace: String,
+    /// Differs only for a claim that v0.5.0 made across namespaces.
+    host_namespace: String,
 }
 
 impl<'a> Live<'a> {
     pub fn new(ctx: &'a Context, namespace: &str) -> Self {
-        Self { ctx, namespace: namespace.into() }
+        Self { ctx, namespace: namespace.into(), host_namespace: namespace.into() }
+    }
+
+    pub fn of_machine(ctx: &'a Context, byo: &ByoMachine) -> Self {
+        Self { host_namespace: byo.host_namespace().into(), ..Self::new(ctx, byo.ns()) }
+    }
+
+    pub fn of_host(ctx: &'a Context, host: &ByoHost) -> Self {
+        Self { host_namespace: host.ns().into(), ..Self::new(ctx, host.machine_namespace()) }
     }
 }
 
 impl Server for Live<'_> {
     async fn host(&self, name: &str) -> kube::Result<Option<ByoHost>> {
-        self.ctx.live(&self.namespace, name).await
+        // Anyone can write a pick, so a host of another namespace is seen only while its own claim points back.
+        let host: Option<ByoHost> = self.ctx.live(&self.host_namespace, name).await?;
+        Ok(host.filter(|host| self.host_namespace == self.namespace || host.machine_namespace() == self.namespace))
     }
 
     async fn byo_machine(&self, name: &str) -> kube::Result<Option<ByoMachine>> {
@@ -70,6 +82,10 @@ impl Server for Live<'_> {
     }
 
     async fn fence(&self, host: &str) -> kube::Result<Option<ByoHost>> {
+        // No claim across namespaces is ever in flight.
+        if self.host_namespace != self.namespace {
+            return self.host(host).await;
+        }
         let patch = json!({"metadata": {"annotations": {names::FENCE: format!("{:016x}", fastrand::u64(..))}}});
         match self.ctx.patch(&self.namespace, host, patch).await {
             Err(error) if error.is_not_found() => Ok(None),

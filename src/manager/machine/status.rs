@@ -33,7 +33,7 @@ pub fn updated(
     status.ready |= byo.provider_id().is_some() && byo.spec.pick.is_some();
     status.initialization.provisioned = status.ready;
 
-    if let Some(host) = host.filter(|host| host.agent().is_some()) {
+    if let Some(host) = host.filter(|host| host.has_reported()) {
         status.hostinfo = host.status.report.hostinfo.clone();
         let endpoint = host.spec.claim.as_ref().map(|claim| claim.endpoint.as_str());
         let mut ips: Vec<_> = host.addresses().iter().map(ToString::to_string).collect();

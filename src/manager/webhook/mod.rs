@@ -1,5 +1,6 @@
 //! The admission webhooks' HTTPS server.
 
+mod go_agent;
 mod judge;
 mod rules;
 mod tls;

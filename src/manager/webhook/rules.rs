@@ -6,7 +6,10 @@ use k8s_openapi::api::authentication::v1::UserInfo;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::api::{Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP};
+use super::go_agent;
+use crate::api::{
+    Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP, legacy, names,
+};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -14,8 +17,8 @@ pub struct Request {
     pub uid: String,
     pub namespace: String,
     pub user_info: UserInfo,
-    object: Value,
-    old_object: Value,
+    pub(super) object: Value,
+    pub(super) old_object: Value,
 }
 
 #[derive(Debug, PartialEq)]
@@ -29,8 +32,12 @@ pub enum Ruling {
 }
 
 impl Request {
+    fn is_from(&self, group: &str) -> bool {
+        self.user_info.groups.iter().flatten().any(|member| member == group)
+    }
+
     /// The object before and after; a create has no before, and a delete no after.
-    fn objects<K: DeserializeOwned>(&self) -> Result<(Option<K>, Option<K>), String> {
+    pub(super) fn objects<K: DeserializeOwned>(&self) -> Result<(Option<K>, Option<K>), String> {
         let new = Option::deserialize(&self.object).map_err(|error| format!("the object is malformed: {error}"))?;
         // What is stored already must stay correctable and deletable.
         Ok((Option::deserialize(&self.old_object).unwrap_or(None), new))
@@ -38,16 +45,25 @@ impl Request {
 }
 
 pub fn host(request: &Request) -> Ruling {
+    if request.is_from(legacy::GROUP) {
+        return go_agent::host(request).map_or_else(Ruling::Deny, |()| Ruling::Allow);
+    }
     let (old, new) = match request.objects::<ByoHost>() {
         Err(fault) => return Ruling::Deny(fault),
         Ok((Some(old), None)) if old.spec.claim.is_some() && !old.is_moving_out() => {
             return Ruling::UnlessHeld(Box::new(old));
         }
         Ok((_, None)) => return Ruling::Allow,
-        Ok((old, Some(new))) => (old.unwrap_or_default().spec, new.spec),
+        Ok((old, Some(new))) => (old.unwrap_or_default(), new),
     };
+    // v0.5.0's claim label becomes an identity and a claim.
+    let record =
+        |host: &ByoHost| host.label(names::BYOMACHINE_NAME).filter(|_| host.awaits_adoption()).map(str::to_owned);
+    let same_record = record(&new).is_none() || record(&old) == record(&new);
+    let (old, new) = (old.spec, new.spec);
     // Each of these decides which Secrets a key can read, or what runs as root on a host that has read them.
-    let harmless = old.claim == new.claim
+    let harmless = same_record
+        && old.claim == new.claim
         && old.identity == new.identity
         && old.bootstrap_secret == new.bootstrap_secret
         && old.installation_secret == new.installation_secret
@@ -57,12 +73,16 @@ pub fn host(request: &Request) -> Ruling {
     }
     let secrets = new.bootstrap_secret.iter().chain(&new.installation_secret);
     let namespaces = secrets.map(|secret| secret.namespace_or(&request.namespace)).chain([request.namespace.as_str()]);
-    Ruling::NeedsSecretsOf(namespaces.map(str::to_owned).collect())
+    let of_machine = new.claim.iter().map(|claim| claim.machine_namespace.as_str()).filter(|it| !it.is_empty());
+    Ruling::NeedsSecretsOf(namespaces.chain(of_machine).map(str::to_owned).collect())
 }
 
 /// RBAC cannot give a host just a part of its status.
 pub fn host_status(request: &Request) -> Ruling {
-    let is_agent = request.user_info.groups.iter().flatten().any(|group| group == AGENT_GROUP);
+    if request.is_from(legacy::GROUP) {
+        return go_agent::host_status(request).map_or_else(Ruling::Deny, |()| Ruling::Allow);
+    }
+    let is_agent = request.is_from(AGENT_GROUP);
     let changes = |field: &&str| request.old_object["status"][*field] != request.object["status"][*field];
     match ["phase", "conditions", "machineRef"].into_iter().find(changes).filter(|_| is_agent) {
         Some(field) => Ruling::Deny(format!("status.{field} is the manager's, and a host may not change it")),
@@ -92,7 +112,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::api::names;
 
     fn ruling(old: Value, new: Value) -> Ruling {
         host(&Request { namespace: "pool".into(), old_object: old, object: new, ..Request::default() })
@@ -110,6 +129,9 @@ mod tests {
         );
         assert_eq!(ruling(Value::Null, json!({"spec": {"claim": claim}})), needs(&["pool"]));
         assert_eq!(ruling(json!({"spec": {"identity": {"keyFingerprint": "a"}}}), json!({})), needs(&["pool"]));
+        let labelled = json!({"metadata": {"labels": {names::BYOMACHINE_NAME: "pool.m"}}});
+        assert_eq!(ruling(Value::Null, labelled.clone()), needs(&["pool"]));
+        assert_eq!(ruling(labelled.clone(), labelled), Ruling::Allow);
         let elsewhere = json!({"spec": {"bootstrapSecret": {"namespace": "kube-system", "name": "a"}}});
         assert_eq!(ruling(json!({}), elsewhere), needs(&["kube-system", "pool"]));
 

@@ -2,6 +2,7 @@
 
 mod chosen;
 mod e2e;
+mod go_agents;
 mod handover;
 mod interrupted;
 mod restore;
@@ -22,14 +23,14 @@ const KINDS: [&str; 7] =
     ["Cluster", "Machine", "ByoCluster", "ByoMachine", "ByoHost", "K8sInstallerConfigTemplate", "Secret"];
 
 pub fn tests() -> Vec<Trial> {
-    let modules = [chosen::tests, e2e::tests, handover::tests, interrupted::tests, restore::tests];
+    let modules = [chosen::tests, e2e::tests, go_agents::tests, handover::tests, interrupted::tests, restore::tests];
     modules.iter().flat_map(|module| module()).collect()
 }
 
 /// The management cluster that these tests move to.
 async fn second() -> Result<&'static Management> {
     static SECOND: OnceCell<Result<Management>> = OnceCell::const_new();
-    let manager_args = vec!["--host-offline-after=15s".into()];
+    let manager_args = vec!["--host-offline-after=15s".into(), "--enroll-legacy-agents".into()];
     let started = SECOND.get_or_init(|| Management::start(Options { manager_args, ..Options::default() })).await;
     started.as_ref().map_err(|error| anyhow!("the second management cluster did not start: {error:#}"))
 }

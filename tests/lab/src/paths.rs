@@ -11,6 +11,8 @@ use anyhow::{Context, Result, ensure};
 pub const KUBERNETES: &str = "1.34.3";
 /// The version to upgrade from.
 pub const OLD_KUBERNETES: &str = "1.33.4";
+/// The oldest management cluster.
+pub(crate) const OLDEST_KUBERNETES: &str = "1.25.3";
 
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 

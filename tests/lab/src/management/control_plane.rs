@@ -25,6 +25,8 @@ pub(super) struct ControlPlane {
     pub(super) server: String,
     pub(super) kubeconfig: PathBuf,
     pub(super) client: Client,
+    /// The folder of its programs.
+    programs: PathBuf,
     api_server: Mutex<Daemon>,
     api_server_args: Vec<String>,
     _etcd: Daemon,
@@ -33,7 +35,8 @@ pub(super) struct ControlPlane {
 
 impl ControlPlane {
     /// Starts all but kube-controller-manager.
-    pub(super) async fn start(api_server_args: &[String]) -> Result<Self> {
+    pub(super) async fn start(version: &str, api_server_args: &[String]) -> Result<Self> {
+        let programs = paths::tool(&format!("kubernetes-{version}"));
         let name = paths::unique("management");
         let folder = paths::scratch(&name)?;
         let port = Port::plug(network::new_address()?)?;
@@ -50,11 +53,23 @@ impl ControlPlane {
         fs::write(&kubeconfig, &admin)?;
 
         let etcd = start_etcd(&name, &folder, &port)?;
-        let api_server = start_api_server(&name, &folder, &port, api_server_args)?;
+        let api_server = start_api_server(&programs, &name, &folder, &port, api_server_args)?;
         let client = kubernetes::client(&admin).await?;
         until_ready(&api_server, &client).await?;
         let (api_server, api_server_args) = (Mutex::new(api_server), api_server_args.to_vec());
-        Ok(Self { name, folder, authority, server, kubeconfig, client, api_server, api_server_args, _etcd: etcd, port })
+        Ok(Self {
+            name,
+            folder,
+            authority,
+            server,
+            kubeconfig,
+            client,
+            programs,
+            api_server,
+            api_server_args,
+            _etcd: etcd,
+            port,
+        })
     }
 
     pub(super) async fn restart_api_server(&self, meanwhile: impl Future<Output = ()>) -> Result<()> {
@@ -62,7 +77,7 @@ impl ControlPlane {
         api_server.signal(Signal::SIGKILL);
         api_server.wait().await?;
         meanwhile.await;
-        *api_server = start_api_server(&self.name, &self.folder, &self.port, &self.api_server_args)?;
+        *api_server = start_api_server(&self.programs, &self.name, &self.folder, &self.port, &self.api_server_args)?;
         until_ready(&api_server, &self.client).await
     }
 
@@ -78,9 +93,13 @@ impl ControlPlane {
             "--kube-api-burst=400",
         ];
         let mut command = self.port.command();
-        command.arg(paths::kubernetes_tool("kube-controller-manager")).current_dir(&self.folder);
+        command.arg(self.programs.join("kube-controller-manager")).current_dir(&self.folder);
         command.args(with_overrides(&args.map(String::from), extra_args));
         Daemon::spawn(&format!("{}/kube-controller-manager", self.name), &mut command)
+    }
+
+    pub(super) fn is_oldest(&self) -> bool {
+        self.programs.ends_with(format!("kubernetes-{}", paths::OLDEST_KUBERNETES))
     }
 
     pub(super) fn writes(&self) -> Result<Vec<audit::Write>> {
@@ -110,7 +129,7 @@ fn start_etcd(name: &str, folder: &Path, port: &Port) -> Result<Daemon> {
     Daemon::spawn(&format!("{name}/etcd"), &mut command)
 }
 
-fn start_api_server(name: &str, folder: &Path, port: &Port, extra_args: &[String]) -> Result<Daemon> {
+fn start_api_server(programs: &Path, name: &str, folder: &Path, port: &Port, extra_args: &[String]) -> Result<Daemon> {
     let args = [
         &format!("--advertise-address={}", port.address),
         "--etcd-servers=http://127.0.0.1:2379",
@@ -133,7 +152,7 @@ fn start_api_server(name: &str, folder: &Path, port: &Port, extra_args: &[String
         "--audit-log-maxsize=10000",
     ];
     let mut command = port.command();
-    command.arg(paths::kubernetes_tool("kube-apiserver")).current_dir(folder);
+    command.arg(programs.join("kube-apiserver")).current_dir(folder);
     command.args(with_overrides(&args.map(String::from), extra_args));
     // Webhooks without a caBundle are checked against these roots, which saves rewriting every CRD.
     command.env("SSL_CERT_FILE", folder.join("ca/tls.crt")).env("GOGC", "200");

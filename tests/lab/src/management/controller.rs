@@ -283,6 +283,17 @@ async fn add_endpoint(
         "ports": [{"name": text(&https["name"]), "port": target}],
     });
     apply(&cluster.client, slice).await?;
+    // That API server finds webhooks by the older kind. Only the newest replica is listed.
+    if cluster.is_oldest() {
+        let subset =
+            json!({"addresses": [{"ip": port.address}], "ports": [{"name": text(&https["name"]), "port": target}]});
+        let metadata = json!({"name": service.name_any(), "namespace": service.namespace()});
+        apply(
+            &cluster.client,
+            json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": [subset]}),
+        )
+        .await?;
+    }
     Ok(target)
 }
 

@@ -36,6 +36,10 @@ pub struct Options {
     pub manager_env: Vec<(String, String)>,
     /// Cluster API v1.8, which serves only v1beta1, with its own clusterctl.
     pub old_core: bool,
+    /// Cluster API v1.4 on Kubernetes 1.25, from `hack/tools.sh oldest`.
+    pub oldest: bool,
+    /// Leaves the manager stopped, for components that are another release's.
+    pub manager_stopped: bool,
     /// Where clusterctl installs this provider, and with it Cluster API's.
     pub target_namespace: Option<String>,
     /// The components in a clusterctl repository other than `dist/`.
@@ -58,9 +62,14 @@ pub struct Management {
 
 impl Management {
     pub async fn start(options: Options) -> Result<Self> {
-        let tools = paths::tool(if options.old_core { "old-cluster-api" } else { "cluster-api" });
-        ensure!(tools.exists(), "{} is missing; run `make tools`", tools.display());
-        let cluster = ControlPlane::start(&options.kube_apiserver_args).await?;
+        let (tools, kubernetes, no_metrics) = match options {
+            Options { oldest: true, .. } => ("oldest-cluster-api", paths::OLDEST_KUBERNETES, "--metrics-bind-addr=0"),
+            Options { old_core: true, .. } => ("old-cluster-api", paths::KUBERNETES, "--diagnostics-address=0"),
+            _ => ("cluster-api", paths::KUBERNETES, "--diagnostics-address=0"),
+        };
+        let tools = paths::tool(tools);
+        ensure!(tools.exists(), "{} is missing; run the tests through `make`", tools.display());
+        let cluster = ControlPlane::start(kubernetes, &options.kube_apiserver_args).await?;
         controller::stand_in_for_cert_manager(&cluster).await?;
         let clusterctl =
             Clusterctl::configure(&tools, &cluster, &options.components.clone().unwrap_or_else(paths::components))?;
@@ -86,10 +95,17 @@ impl Management {
         let cluster_api = try_join_all(CLUSTER_API.map(async |(provider, ..)| {
             let controller = Controller::prepare(&cluster, provider, tools.join(provider)).await?;
             // Outside a pod they cannot tell in which namespace to elect a leader.
-            controller.start(&["--leader-elect=false", "--diagnostics-address=0"]).await?;
+            controller.start(&["--leader-elect=false", no_metrics]).await?;
             anyhow::Ok(controller)
         }));
-        let (cluster_api, manager) = futures::try_join!(cluster_api, start_manager(&cluster, &options, &[]))?;
+        let manager = async {
+            let manager = prepare_manager(&cluster, &options).await?;
+            if !options.manager_stopped {
+                manager.start(&[]).await?;
+            }
+            Ok(manager)
+        };
+        let (cluster_api, manager) = futures::try_join!(cluster_api, manager)?;
         Ok(Self {
             manager,
             _cluster_api: cluster_api,
@@ -107,7 +123,9 @@ impl Management {
 
     /// Starts one more replica of the manager. It stays an endpoint of the webhooks' Service even when it is stopped.
     pub async fn add_manager(&self, args: &[&str]) -> Result<Controller> {
-        start_manager(&self.cluster, &self.options, args).await
+        let manager = prepare_manager(&self.cluster, &self.options).await?;
+        manager.start(args).await?;
+        Ok(manager)
     }
 
     /// Kills the API server, and starts it again once `meanwhile` has ended.
@@ -198,12 +216,10 @@ impl Management {
     }
 }
 
-async fn start_manager(cluster: &ControlPlane, options: &Options, args: &[&str]) -> Result<Controller> {
+async fn prepare_manager(cluster: &ControlPlane, options: &Options) -> Result<Controller> {
     let manager =
         Controller::prepare(cluster, "infrastructure-byoh", paths::binary("byoh-controller-manager")?).await?;
-    let manager = manager.customise(&options.manager_args, &options.manager_env);
-    manager.start(args).await?;
-    Ok(manager)
+    Ok(manager.customise(&options.manager_args, &options.manager_env))
 }
 
 /// clusterctl, with a home folder whose configuration names only local repositories.
@@ -223,8 +239,9 @@ impl Clusterctl {
         let config =
             json!({"providers": providers, "CLUSTER_TOPOLOGY": "true", "CLUSTERCTL_DISABLE_VERSIONCHECK": "true"});
         let home = cluster.folder.join("home");
-        fs::create_dir_all(home.join(".config/cluster-api"))?;
-        fs::write(home.join(".config/cluster-api/clusterctl.yaml"), config.to_string())?;
+        let folder = home.join(if cluster.is_oldest() { ".cluster-api" } else { ".config/cluster-api" });
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join("clusterctl.yaml"), config.to_string())?;
         Ok(Self { program: tools.join("clusterctl"), home, kubeconfig: cluster.kubeconfig.clone() })
     }
 
