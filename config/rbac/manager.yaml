@@ -17,6 +17,7 @@ rules:
       - byohosts/status
       - byomachines
       - byomachines/status
+      - byomachinetemplates/status
       - k8sinstallerconfigs
       - k8sinstallerconfigs/status
     verbs: [patch]

@@ -7,10 +7,14 @@ use super::{
     Initialization,
     condition::Condition,
     kind::{TemplateSpec, kind},
+    names,
+    selector::{LABEL_KEY, LABEL_VALUE},
     unset,
 };
 
 pub const DEFAULT_PORT: i32 = 6443;
+/// Cluster API takes no more.
+pub const MAX_FAILURE_DOMAINS: usize = 100;
 
 kind! {
     /// The infrastructure of a Cluster API Cluster: the endpoint of its control plane.
@@ -22,7 +26,7 @@ kind! {
     ByoClusterTemplate, "byoclustertemplates", TemplateSpec<ClusterSpec>
 }
 
-/// Where the cluster is reached.
+/// Where the cluster is reached, and how it is spread.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterSpec {
@@ -36,6 +40,21 @@ pub struct ClusterSpec {
     /// set it.
     #[serde(skip_serializing_if = "unset")]
     pub installer_mirror: String,
+    /// The label of a host that names its failure domain. By default topology.kubernetes.io/zone.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(regex(pattern = LABEL_KEY))]
+    pub failure_domain_label: String,
+    /// Holds the control plane to these failure domains: each of its machines waits for a host in the one that it was
+    /// given. By default it is spread over all domains, as far as their hosts allow.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = MAX_FAILURE_DOMAINS), inner(regex(pattern = LABEL_VALUE)))]
+    pub control_plane_failure_domains: Vec<String>,
+}
+
+impl ClusterSpec {
+    pub fn zone_label(&self) -> &str {
+        if self.failure_domain_label.is_empty() { names::ZONE } else { &self.failure_domain_label }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -59,7 +78,7 @@ pub struct ClusterStatus {
     pub ready: bool,
     #[serde(skip_serializing_if = "unset")]
     pub initialization: Initialization,
-    /// Failure domains, for an external manager to set: a map under contract v1beta1, a list under v1beta2.
+    /// The failure domains of the namespace's hosts: a map under contract v1beta1, a list under v1beta2.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(schema_with = "any_shape")]
     pub failure_domains: serde_json::Value,

@@ -1,5 +1,7 @@
 //! ByoMachine and its template.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -7,9 +9,10 @@ use super::{
     Initialization, Object, Reference,
     condition::Condition,
     host::{ByoHost, Claim, Holder, HostInfo},
-    kind::{TemplateSpec, TemplateStatus, kind},
+    kind::{TemplateSpec, kind},
+    names,
     quantity::Resources,
-    selector::Selector,
+    selector::{LABEL_KEY, Selector},
     unset,
 };
 
@@ -20,7 +23,7 @@ kind! {
 
 kind! {
     /// A template from which Cluster API makes ByoMachines.
-    ByoMachineTemplate, "byomachinetemplates", TemplateSpec<Wishes>, TemplateStatus
+    ByoMachineTemplate, "byomachinetemplates", TemplateSpec<Wishes>, MachineTemplateStatus
 }
 
 /// Which host the machine wants, and which it has.
@@ -48,6 +51,18 @@ pub struct Wishes {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(extend("enum" = ["amd64", "arm64", "ppc64le", "s390x"]))]
     pub architecture: String,
+    /// Takes a host that an earlier machine of the same control plane or MachineDeployment left, if one is free. Wait
+    /// also waits for one that is on its way back.
+    #[serde(skip_serializing_if = "unset")]
+    pub host_reuse: Option<Reuse>,
+    /// How long after its creation a machine with hostReuse Wait settles for another host. By default 300.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(range(min = 0))]
+    pub host_reuse_timeout_seconds: Option<i32>,
+    /// The keys of the host's labels that are copied to its Node.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = 64), inner(regex(pattern = LABEL_KEY)))]
+    pub node_labels_from_host: Vec<String>,
     /// The template of an installer's config. Without it, only hosts whose agent runs with --skip-installation fit.
     #[serde(skip_serializing_if = "unset")]
     pub installer_ref: Option<Reference>,
@@ -56,6 +71,12 @@ pub struct Wishes {
     #[serde(rename = "providerID", skip_serializing_if = "unset")]
     #[schemars(length(max = 512))]
     pub provider_id: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum Reuse {
+    Prefer,
+    Wait,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -88,9 +109,12 @@ pub struct MachineStatus {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 256))]
     pub addresses: Vec<Address>,
-    /// The zone of the host, when the Machine asks for one.
+    /// The failure domain that the host is in.
     #[serde(skip_serializing_if = "unset")]
     pub failure_domain: String,
+    /// The host's labels that were last copied to the Node.
+    #[serde(skip_serializing_if = "unset")]
+    pub node_labels: BTreeMap<String, String>,
     /// Ready says what the machine waits for or what failed.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
@@ -105,7 +129,53 @@ pub struct Address {
     pub address: String,
 }
 
+/// What a node made from this template will have, for the cluster autoscaler to scale from zero.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineTemplateStatus {
+    /// The least of each resource among the hosts that suit the template, or with no such host its minResources.
+    #[serde(skip_serializing_if = "unset")]
+    pub capacity: Resources,
+    /// The node's platform.
+    #[serde(skip_serializing_if = "unset")]
+    pub node_info: NodeInfo,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeInfo {
+    /// The processor architecture, unless the hosts that suit the template differ in it.
+    #[serde(skip_serializing_if = "unset")]
+    pub architecture: String,
+    /// The operating system: linux.
+    #[serde(skip_serializing_if = "unset")]
+    pub operating_system: String,
+}
+
 impl ByoMachine {
+    /// Names the machines that replace one another. It outlasts a rollout, and a move.
+    pub fn group(&self, cluster: &str) -> String {
+        match (self.label(names::CONTROL_PLANE), self.label(names::DEPLOYMENT_NAME), self.label(names::SET_NAME)) {
+            (Some(_), ..) => format!("{cluster}/control-plane"),
+            (_, Some(deployment), _) => format!("{cluster}/deployment/{deployment}"),
+            (_, _, Some(set)) => format!("{cluster}/set/{set}"),
+            (None, None, None) => format!("{cluster}/machines"),
+        }
+    }
+
+    /// The labels of this host that the machine's Node should have.
+    pub fn node_labels(&self, host: &ByoHost) -> BTreeMap<String, String> {
+        let keys = self.spec.wishes.node_labels_from_host.iter();
+        keys.filter_map(|key| Some((key.clone(), host.label(key)?.into()))).collect()
+    }
+
+    /// Whether the Node is linked, and nothing about it is ours to keep up to date.
+    pub fn is_done_with_node(&self) -> bool {
+        self.provider_id().is_some()
+            && unset(&self.spec.wishes.node_labels_from_host)
+            && unset(&self.status.node_labels)
+    }
+
     pub fn provider_id(&self) -> Option<&str> {
         Some(self.spec.wishes.provider_id.as_str()).filter(|id| !id.is_empty())
     }

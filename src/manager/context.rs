@@ -31,7 +31,7 @@ use crate::api::{
     core::{Cluster, CoreVersion, Machine},
     host::ByoHost,
     installer::K8sInstallerConfig,
-    machine::ByoMachine,
+    machine::{ByoMachine, ByoMachineTemplate},
     names,
 };
 
@@ -55,6 +55,7 @@ pub struct Caches {
     pub hosts: Cache<ByoHost>,
     pub byo_machines: Cache<ByoMachine>,
     pub byo_clusters: Cache<ByoCluster>,
+    pub templates: Cache<ByoMachineTemplate>,
     pub tokens: Cache<BootstrapKubeconfig>,
     pub installer_configs: Cache<K8sInstallerConfig>,
     pub machines: Cache<Machine>,
@@ -73,6 +74,7 @@ pub struct Queues {
     pub hosts: Queue,
     pub machines: Queue,
     pub clusters: Queue,
+    pub templates: Queue,
     pub tokens: Queue,
     pub installer_configs: Queue,
     pub requests: Queue,
@@ -86,6 +88,7 @@ impl Context {
                 hosts: Queue::new("ByoHost"),
                 machines: Queue::new("ByoMachine"),
                 clusters: Queue::new("ByoCluster"),
+                templates: Queue::new("ByoMachineTemplate"),
                 tokens: Queue::new("BootstrapKubeconfig"),
                 installer_configs: Queue::new("K8sInstallerConfig"),
                 requests: Queue::new("CertificateSigningRequest"),

@@ -1,91 +1,133 @@
-//! The hosts of each namespace as the scheduler sees them, and the machines that wait for one.
+//! Each namespace's line of hosts and waiting machines: kept in step with the caches, and waking whom it concerns.
+//!
+//! A promise of a host only orders this manager's own workers. The claim itself does not rely on it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    time::Duration,
+    collections::{HashMap, HashSet},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::{
     context::Context,
     liveness::Presence,
     queue::Key,
-    schedule::{Candidate, Demand, choose},
+    schedule::{Answer, Candidate, Demand, Hosts, Line, Turn},
 };
 use crate::api::host::ByoHost;
 
-/// A change that frees no host only alters the tally, and many such changes should cause one write.
-const TALLY_DELAY: Duration = Duration::from_secs(2);
+/// Tallies, failure domains and capacities follow the hosts at this pace, so that many changes cause one write.
+const ROUND: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Pool(Mutex<HashMap<Box<str>, Namespace>>);
-
-#[derive(Default)]
-struct Namespace {
-    hosts: BTreeMap<Box<str>, Candidate>,
-    waiting: BTreeSet<Box<str>>,
+pub struct Pool {
+    /// Watches lock this with their cache locked, so no cache may be read while it is held.
+    lines: Mutex<HashMap<Box<str>, Line>>,
+    changed: Notify,
 }
 
-/// Keeps this manager's other workers off a host while a claim is written. The claim itself does not rely on it.
-pub struct Reservation<'a> {
+/// A machine's place in line during one pass. Unless the pass keeps it, it is given up, however the pass ends: a
+/// machine that cannot use its turn holds up no other.
+pub struct Place<'a> {
     ctx: &'a Context,
-    pub host: Key,
+    machine: &'a Key,
+    kept: AtomicBool,
 }
 
-impl Drop for Reservation<'_> {
-    fn drop(&mut self) {
-        change(self.ctx, &self.host, |host| host.iter_mut().for_each(|host| host.reserved = false));
+impl<'a> Place<'a> {
+    pub fn of(ctx: &'a Context, machine: &'a Key) -> Self {
+        Self { ctx, machine, kept: AtomicBool::new(false) }
+    }
+
+    /// While it keeps its place, the machine is woken when the answer changes.
+    pub fn ask(&self, turn: Turn, demand: &Demand) -> Answer {
+        change(self.ctx, &self.machine.namespace, |line| line.ask(turn, demand))
+    }
+
+    pub fn keep(&self) {
+        self.kept.store(true, Ordering::Relaxed);
     }
 }
 
-/// Reserves the best host for a machine. If none fits it says why, and wakes the machine when that changes.
-pub fn reserve<'a>(ctx: &'a Context, machine: &Key, demand: Demand) -> Result<Reservation<'a>, String> {
-    let mut namespaces = ctx.pool.0.lock();
-    let Namespace { hosts, waiting } = namespaces.entry(machine.namespace.clone()).or_default();
-    let host = choose(hosts, demand).map(|name| machine.beside(name)).inspect_err(|_| {
-        waiting.insert(machine.name.clone());
-    })?;
-    waiting.remove(&machine.name);
-    hosts.entry(host.name.clone()).and_modify(|host| host.reserved = true);
-    Ok(Reservation { ctx, host })
-}
-
-pub fn stop_waiting(ctx: &Context, machine: &Key) {
-    if let Some(namespace) = ctx.pool.0.lock().get_mut(&machine.namespace) {
-        namespace.waiting.remove(&machine.name);
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        if !*self.kept.get_mut() {
+            change(self.ctx, &self.machine.namespace, |line| line.leave(&self.machine.name));
+        }
     }
 }
 
 pub fn host_changed(ctx: &Context, key: &Key, host: Option<&ByoHost>) {
-    change(ctx, key, |candidate| {
-        let reserved = candidate.as_ref().is_some_and(|old| old.reserved);
-        *candidate = host.map(|host| Candidate::of(host, is_online(ctx, key)));
-        candidate.iter_mut().for_each(|new| new.reserved = reserved);
+    let claimant = host.and_then(|host| Some(host.spec.claim.as_ref()?.holder.byo_machine.as_str()));
+    change(ctx, &key.namespace, |line| {
+        // Presence is read under the lock, or a change of it could be overwritten.
+        let candidate = host.map(|host| Candidate::of(host, is_online(ctx, key)));
+        line.host_changed(&key.name, candidate, claimant, Instant::now());
     });
 }
 
-pub fn presence_changed(ctx: &Context, key: &Key) {
-    change(ctx, key, |host| host.iter_mut().for_each(|host| host.online = is_online(ctx, key)));
+pub fn presence_changed(ctx: &Context, host: &Key) {
+    change(ctx, &host.namespace, |line| line.set_online(&host.name, is_online(ctx, host)));
+}
+
+/// Notes that the host's Machine is being deleted, so that a successor can wait for it.
+pub fn host_is_leaving(ctx: &Context, host: &Key) {
+    change(ctx, &host.namespace, |line| line.set_leaving(&host.name));
 }
 
 pub fn is_online(ctx: &Context, host: &Key) -> bool {
     ctx.liveness.of(host) == Presence::Online
 }
 
-fn change(ctx: &Context, key: &Key, edit: impl FnOnce(&mut Option<Candidate>)) {
-    let mut namespaces = ctx.pool.0.lock();
-    let Namespace { hosts, waiting } = namespaces.entry(key.namespace.clone()).or_default();
-    let before = hosts.remove(&key.name);
-    let mut after = before.clone();
-    edit(&mut after);
-    if after != before {
-        let machines = waiting.iter().map(|name| key.beside(name));
-        if after.as_ref().is_some_and(Candidate::is_free) {
-            machines.for_each(|machine| ctx.queues.machines.add(machine));
-        } else {
-            machines.for_each(|machine| ctx.queues.machines.add_after(machine, TALLY_DELAY));
+/// ByoClusters and templates are woken when the hosts' labels or sizes have changed.
+pub fn with_hosts<T>(ctx: &Context, namespace: &str, read: impl FnOnce(&Hosts) -> T) -> T {
+    read(ctx.pool.lines.lock().get(namespace).map_or(&Hosts::default(), Line::hosts))
+}
+
+fn change<T>(ctx: &Context, namespace: &str, edit: impl FnOnce(&mut Line) -> T) -> T {
+    let mut lines = ctx.pool.lines.lock();
+    let line = lines.entry(namespace.into()).or_default();
+    let result = edit(line);
+    wake(ctx, namespace, line);
+    ctx.pool.changed.notify_one();
+    result
+}
+
+fn wake(ctx: &Context, namespace: &str, line: &mut Line) {
+    line.woken.drain(..).for_each(|machine| ctx.queues.machines.add(Key::new(namespace, &machine)));
+}
+
+/// Runs a round after each change, and more for as long as one leaves work.
+pub async fn tend(ctx: Arc<Context>) {
+    loop {
+        tokio::time::sleep(ROUND).await;
+        if !round(&ctx) {
+            ctx.pool.changed.notified().await;
         }
     }
-    hosts.extend(after.map(|host| (key.name.clone(), host)));
+}
+
+fn round(ctx: &Context) -> bool {
+    let (mut unfinished, mut reshaped) = (false, HashSet::new());
+    ctx.pool.lines.lock().retain(|namespace, line| {
+        unfinished |= line.round(Instant::now());
+        wake(ctx, namespace, line);
+        reshaped.extend(std::mem::take(&mut line.reshaped).then(|| namespace.clone()));
+        !line.is_empty()
+    });
+    if !reshaped.is_empty() {
+        let (caches, queues) = (&ctx.caches, &ctx.queues);
+        for (keys, queue) in
+            [(caches.byo_clusters.keys(), &queues.clusters), (caches.templates.keys(), &queues.templates)]
+        {
+            keys.into_iter().filter(|key| reshaped.contains(&key.namespace)).for_each(|key| queue.add(key));
+        }
+    }
+    unfinished
 }

@@ -21,6 +21,7 @@ use super::{
     context::Context,
     host::access::{Grant, Heartbeat},
     liveness::Presence,
+    machine::placement,
     pool,
     queue::Key,
 };
@@ -31,7 +32,7 @@ use crate::api::{
     core::{Cluster, Machine},
     host::ByoHost,
     installer::K8sInstallerConfig,
-    machine::ByoMachine,
+    machine::{ByoMachine, ByoMachineTemplate},
     names,
 };
 
@@ -49,6 +50,7 @@ pub async fn start(ctx: &Arc<Context>) {
         watch::<ByoHost>(ctx, &(), all()),
         watch::<ByoMachine>(ctx, &(), all()),
         watch::<ByoCluster>(ctx, &(), all()),
+        watch::<ByoMachineTemplate>(ctx, &(), all()),
         watch::<BootstrapKubeconfig>(ctx, &(), all()),
         watch::<K8sInstallerConfig>(ctx, &(), all()),
         watch::<Machine>(ctx, &ctx.core, all()),
@@ -58,6 +60,8 @@ pub async fn start(ctx: &Arc<Context>) {
         watch::<Lease>(ctx, &(), derived()),
         follow::<CertificateSigningRequest>(ctx, Api::all(ctx.client.clone()), all()),
     );
+    placement::line_up(ctx);
+    ctx.spawn(pool::tend(ctx.clone()));
 }
 
 pub async fn notice_silent_hosts(ctx: &Context) {
@@ -147,8 +151,23 @@ impl Cached for ByoMachine {
 impl Cached for ByoCluster {
     cached_whole_in!(byo_clusters);
 
-    fn changed(ctx: &Context, key: &Key, _: Option<&Self>, _: Option<&Self>) {
+    fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
         ctx.queues.clusters.add(key.clone());
+        // Its spec says what a machine's failure domain means.
+        let respecified = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
+        if let Some(cluster) = respecified.and_then(|byo| byo.core_owner("Cluster")) {
+            for machine in ctx.caches.byo_machines_by_cluster.under(&key.beside(cluster)) {
+                ctx.queues.machines.add(key.beside(&machine));
+            }
+        }
+    }
+}
+
+impl Cached for ByoMachineTemplate {
+    cached_whole_in!(templates);
+
+    fn changed(ctx: &Context, key: &Key, _: Option<&Self>, _: Option<&Self>) {
+        ctx.queues.templates.add(key.clone());
     }
 }
 
@@ -205,6 +224,10 @@ impl Cached for Cluster {
     fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
         if let Some(cluster) = new.or(old) {
             ctx.queues.clusters.add(key.beside(&cluster.spec.infrastructure_ref.name));
+        }
+        if old.is_some_and(Cluster::is_paused) && !new.is_some_and(Cluster::is_paused) {
+            let templates = ctx.caches.templates.keys().into_iter();
+            templates.filter(|it| it.namespace == key.namespace).for_each(|it| ctx.queues.templates.add(it));
         }
         for machine in ctx.caches.byo_machines_by_cluster.under(key) {
             ctx.queues.machines.add(key.beside(&machine));

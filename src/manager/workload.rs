@@ -57,6 +57,8 @@ type NodeObject = Partial<NodeSpec, NodeStatus>;
 pub struct Node {
     pub name: String,
     pub provider_id: String,
+    /// The labels that we copied from its host.
+    pub host_labels: BTreeMap<String, String>,
     uid: Option<String>,
     machine_id: String,
     addresses: Vec<String>,
@@ -64,8 +66,10 @@ pub struct Node {
 
 impl From<NodeObject> for Node {
     fn from(object: NodeObject) -> Self {
+        let copied = object.annotation(names::HOST_LABELS).and_then(|json| serde_json::from_str(json).ok());
         let status = object.status.unwrap_or_default();
         Self {
+            host_labels: copied.unwrap_or_default(),
             name: object.metadata.name.unwrap_or_default(),
             provider_id: object.spec.provider_id,
             uid: object.metadata.uid,
@@ -110,7 +114,11 @@ pub enum Sight {
 }
 
 pub enum Change {
-    SetProviderId(String),
+    /// One write, so that the labels are there when Cluster API lets pods onto the Node.
+    Link {
+        provider_id: String,
+        labels: BTreeMap<String, String>,
+    },
     Delete,
 }
 
@@ -203,8 +211,13 @@ pub fn change(ctx: &Arc<Context>, cluster: &Key, machine: &str, node: &Node, cha
 /// Both changes name the UID, so that they never hit a new Node of the same name.
 async fn write(api: &Api<NodeObject>, node: &Node, change: Change) -> kube::Result<()> {
     let written = match change {
-        Change::SetProviderId(id) => {
-            let patch = json!({"metadata": {"uid": node.uid}, "spec": {"providerID": id}});
+        Change::Link { provider_id, labels } => {
+            let mut patch = json!({"metadata": {"uid": node.uid}, "spec": {"providerID": provider_id}});
+            if labels != node.host_labels {
+                let keys = node.host_labels.keys().chain(labels.keys());
+                patch["metadata"]["labels"] = keys.map(|key| (key, json!(labels.get(key)))).collect();
+                patch["metadata"]["annotations"] = json!({names::HOST_LABELS: json!(labels).to_string()});
+            }
             api.patch(&node.name, &params(), &Patch::Merge(patch)).await.map(drop)
         }
         Change::Delete => {
@@ -311,7 +324,7 @@ mod tests {
         ];
         for (name, provider_id, machine_id, address, expected) in cases {
             let (name, provider_id, machine_id) = (name.into(), provider_id.into(), machine_id.into());
-            let node = Node { name, provider_id, machine_id, addresses: vec![address.into()], uid: None };
+            let node = Node { name, provider_id, machine_id, addresses: vec![address.into()], ..Node::default() };
             assert_eq!(signs.matches(&node), expected, "{node:?}");
         }
     }

@@ -9,8 +9,8 @@ use crate::{
     api::{
         Object, Reference,
         host::{ByoHost, Claim},
-        machine::{ByoMachine, Pick},
-        names::MACHINE_FINALIZER,
+        machine::{ByoMachine, Pick, Reuse},
+        names::{self, MACHINE_FINALIZER},
     },
     manager::{host::metadata, writes::with_finalizer},
 };
@@ -41,6 +41,18 @@ pub fn with_claim(host: &ByoHost, claim: Option<Claim>) -> ByoHost {
     host
 }
 
+/// The host with a note of its machine's group. The note outlasts the claim, so that a successor can find the host.
+pub fn with_group(mut host: ByoHost, byo: &ByoMachine) -> ByoHost {
+    let Some(claim) = &host.spec.claim else { return host };
+    let annotations = host.metadata.annotations.get_or_insert_default();
+    annotations.insert(names::MACHINE_GROUP.into(), byo.group(&claim.holder.cluster));
+    match byo.spec.wishes.host_reuse {
+        Some(Reuse::Wait) => annotations.insert(names::KEEP_FOR_GROUP.into(), String::new()),
+        Some(Reuse::Prefer) | None => annotations.remove(names::KEEP_FOR_GROUP),
+    };
+    host
+}
+
 /// Notes the pick on a machine that has none, then claims the host. `host` must have been read before this call.
 pub async fn take(
     server: &impl Server,
@@ -53,7 +65,7 @@ pub async fn take(
     picking.spec.pick = Some(Pick { host: host.name().into(), claim_id: claim.holder.id.clone(), abandoned: false });
     *byo = server.update_byo_machine(byo, &picking).await?;
 
-    let mut claimed = with_claim(host, Some(claim));
+    let mut claimed = with_group(with_claim(host, Some(claim)), byo);
     claimed.spec.bootstrap_secret = bootstrap_secret;
     server.update_host(host, &claimed).await
 }
@@ -84,7 +96,7 @@ pub async fn settle(
             let mut claim = terms;
             claim.holder.id = pick.claim_id;
             claim.bootstrapped = is_node || host.carried().is_some_and(|carried| carried.stage.kubeadm_succeeded());
-            let host = server.update_host(&host, &with_claim(&host, Some(claim))).await?;
+            let host = server.update_host(&host, &with_group(with_claim(&host, Some(claim)), byo)).await?;
             Ok(Standing::Claimed(Box::new(host)))
         }
         _ if is_node => Ok(Standing::Lost),

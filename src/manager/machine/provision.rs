@@ -2,9 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
+
 use super::{
     claim::{self, Standing},
     installer::{self, Delay},
+    placement,
     server::{Live, Server},
 };
 use crate::{
@@ -18,11 +21,13 @@ use crate::{
         names,
         reason::Reason,
     },
+    client::Diagnose,
     manager::{
         context::Context,
-        host, moved, pool,
+        host, moved,
+        pool::{self, Place},
         queue::Key,
-        schedule::{Candidate, Demand},
+        schedule::{Answer, Candidate, Turn},
         workload::{self, Change, HostSigns, Sight},
     },
 };
@@ -48,12 +53,20 @@ fn waiting(reason: Reason, message: impl AsRef<str>) -> Progress {
 }
 
 impl<'a> Provisioning<'a> {
-    pub async fn run(mut self) -> Progress {
-        let Some(pick) = self.byo.spec.pick.clone() else { return self.claim_a_host().await };
+    pub async fn run(self, place: &Place<'_>) -> Progress {
+        // A conflict is routine, and must not cost the machine its turn. Any other failure lets the next one go first.
+        self.step(place).await.inspect_err(|error| {
+            if error.is_conflict() {
+                place.keep();
+            }
+        })
+    }
+
+    async fn step(mut self, place: &Place<'_>) -> Progress {
+        let Some(pick) = self.byo.spec.pick.clone() else { return self.claim_a_host(place).await };
         let (ctx, key) = (self.ctx, Key::new(self.byo.ns(), &pick.host));
-        let (wishes, terms) = (self.byo.spec.wishes.clone(), self.terms());
-        let demand = Demand::new(&wishes, self.machine);
-        let fits = |host: &ByoHost| ctx.is_ours(host) && Candidate::of(host, pool::is_online(ctx, &key)).fits(demand);
+        let (demand, terms) = (placement::demand(ctx, self.byo, self.machine, self.cluster), self.terms());
+        let fits = |host: &ByoHost| ctx.is_ours(host) && Candidate::of(host, pool::is_online(ctx, &key)).fits(&demand);
         match claim::settle(&self.server(), self.byo, ctx.caches.hosts.get(&key), terms, fits).await? {
             Standing::Held(host) => self.advance(*host).await,
             Standing::Claimed(host) => self.claimed(*host).await,
@@ -111,33 +124,10 @@ impl<'a> Provisioning<'a> {
         }
     }
 
-    fn closed_gate(&self) -> Option<Verdict> {
-        let (reason, message) = if self.byo.provider_id().is_some() {
-            let message = "This machine has a providerID but no pick, so it claims no host. If v0.5.0 provisioned it, \
-                           its node is left alone. Otherwise remove providerID from its template and delete the Machine";
-            (Reason::ProviderIDWithoutHost, message.into())
-        } else if let Err(fault) = self.byo.spec.wishes.selector.check() {
-            (Reason::InvalidSpec, format!("Correct spec.selector: {fault}"))
-        } else if !self.cluster.infrastructure_provisioned() {
-            let name = &self.cluster.spec.infrastructure_ref.name;
-            (Reason::WaitingForClusterInfrastructure, format!("Waiting for ByoCluster {name} to be ready"))
-        } else if self.bootstrap_secret().is_none() {
-            let after = if self.cluster.control_plane_initialized() {
-                ""
-            } else {
-                ", which joining nodes get once the control plane is up"
-            };
-            (Reason::WaitingForBootstrapDataSecret, format!("Waiting for the Machine's bootstrap data{after}"))
-        } else {
-            return None;
-        };
-        Some(Verdict::no(reason, message))
-    }
-
-    async fn claim_a_host(mut self) -> Progress {
+    async fn claim_a_host(mut self, place: &Place<'_>) -> Progress {
         let ctx = self.ctx;
-        let told_no_host = condition::find(&self.byo.status.conditions, READY)
-            .is_some_and(|ready| Reason::reported(&ready.reason) == Reason::BYOHostsUnavailable);
+        let told = condition::find(&self.byo.status.conditions, READY).map(|ready| Reason::reported(&ready.reason));
+        let told_no_host = matches!(told, Some(Reason::BYOHostsUnavailable | Reason::WaitingForReturningHost));
         // A cluster that was applied again starts from nothing, so one that is up is spared the request.
         if !self.cluster.is_up()
             && let Some(refusal) = moved::refusal(ctx, &Key::of(self.cluster)).await?
@@ -145,42 +135,65 @@ impl<'a> Provisioning<'a> {
             *self.look_again = Some(moved::LOOK_AGAIN);
             return Ok(Some(refusal));
         }
-        if let Some(gate) = self.closed_gate() {
+        if let Some(gate) = placement::closed_gate(self.byo, self.machine, self.cluster) {
             return Ok(Some(gate));
         }
         if let Some(template) = self.byo.spec.wishes.installer_ref.as_ref().filter(|_| !told_no_host) {
             // Installers expect their config before the claim. A fault matters only if the host needs one.
             let _ = installer::config(ctx, self.byo, self.machine, template).await;
         }
-        let wishes = self.byo.spec.wishes.clone();
-        let demand = Demand::new(&wishes, self.machine);
-        let reservation = match pool::reserve(ctx, &Key::of(self.byo), demand) {
-            Ok(reservation) => reservation,
-            Err(tally) => {
+        let demand = placement::demand(ctx, self.byo, self.machine, self.cluster);
+        let name = match place.ask(Turn::of(self.byo, self.machine), &demand) {
+            Answer::Take(host) => host,
+            Answer::Await { host, why } => {
+                place.keep();
+                let deadline = placement::end_of_patience(self.byo);
+                *self.look_again = Some(Timestamp::now().duration_until(deadline).try_into().unwrap_or_default());
+                let message = format!(
+                    "Waiting for host {host}, which {why}. At {deadline} any host will do; to go on now, run `byohctl \
+                     host cordon {host} -n {}`",
+                    self.byo.ns()
+                );
+                return waiting(Reason::WaitingForReturningHost, message);
+            }
+            Answer::Nothing { tally } => {
+                place.keep();
                 let remedy =
                     format!("Enrol or free a host in this namespace; see `byohctl host list -n {}`", self.byo.ns());
                 return waiting(Reason::BYOHostsUnavailable, format!("{tally}. {remedy}"));
             }
         };
         // The claim is conditional on this version, so it is this version that must fit.
-        let Some(host) = ctx.caches.hosts.get(&reservation.host).filter(|host| Candidate::of(host, true).fits(demand))
-        else {
+        let host = ctx.caches.hosts.get(&Key::new(self.byo.ns(), &name));
+        let Some(host) = host.filter(|host| Candidate::of(host, true).fits(&demand)) else {
+            place.keep();
             *self.look_again = Some(Duration::ZERO);
             return Ok(None);
         };
         let bootstrap_secret = match self.old_nodes(&host) {
-            Sight::Connecting => return Ok(None),
+            Sight::Connecting => {
+                place.keep();
+                return Ok(None);
+            }
             Sight::Nodes(nodes) if nodes.is_empty() => self.bootstrap_secret(),
             Sight::Nodes(_) | Sight::Unreachable(_) => None,
         };
         let terms = self.terms();
         let host = claim::take(&Live::new(ctx, host.ns()), self.byo, &host, terms, bootstrap_secret).await?;
-        drop(reservation);
         self.claimed(host).await
     }
 
     async fn claimed(&mut self, host: ByoHost) -> Progress {
         self.ctx.events.normal(self.byo, "ByoHostAttachSucceeded", &format!("Claimed ByoHost {}", host.name()));
+        let asked = &self.machine.spec.failure_domain;
+        if !asked.is_empty() && placement::zone(self.ctx, self.cluster, &host) != Some(asked) {
+            let message = format!(
+                "ByoHost {} is outside failure domain {asked}. To make a control plane wait for its domain, set \
+                 spec.controlPlaneFailureDomains on the ByoCluster",
+                host.name()
+            );
+            self.ctx.events.warning(self.byo, "OutsideFailureDomain", &message);
+        }
         self.advance(host).await
     }
 
@@ -193,6 +206,15 @@ impl<'a> Provisioning<'a> {
                 format!("Host {} was released under this machine. Delete the Machine", host.name()),
             );
         }
+        if self.machine.is_deleting() {
+            pool::host_is_leaving(self.ctx, &Key::of(&host));
+        }
+        // The claim may be older than the note.
+        let host = if host.has_paused_annotation() || host.is_moving_out() {
+            host
+        } else {
+            self.server().update_host(&host, &claim::with_group(host.clone(), self.byo)).await?
+        };
         let is_node = self.byo.provider_id().is_some();
         let succeeded = host.progress_of(&claim.holder.id).is_some_and(|carried| carried.stage.kubeadm_succeeded());
         let (host, delay) = if claim.bootstrapped {
@@ -207,7 +229,10 @@ impl<'a> Provisioning<'a> {
         let state = host::state(self.ctx, &host, true, false);
         match state.phase {
             _ if delay.is_some() => Ok(delay),
-            Phase::Provisioned if is_node => Ok(Some(Verdict::yes(Reason::Provisioned))),
+            Phase::Provisioned if is_node && self.byo.status.node_labels == self.byo.node_labels(&host) => {
+                workload::stop_looking(self.ctx, &Key::of(self.byo));
+                Ok(Some(Verdict::yes(Reason::Provisioned)))
+            }
             Phase::Provisioned => self.link_node(&host, &claim).await,
             _ => waiting(state.ready.reason, format!("Host {}: {}", host.name(), state.ready.message)),
         }
@@ -256,19 +281,30 @@ impl<'a> Provisioning<'a> {
             Sight::Unreachable(verdict) => return Ok(Some(verdict)),
             Sight::Connecting => return Ok(None),
         };
+        let labels = self.byo.node_labels(host);
+        let link = |node, provider_id| {
+            let change = Change::Link { provider_id, labels: labels.clone() };
+            Ok(workload::change(self.ctx, &Key::of(self.cluster), self.byo.name(), node, change))
+        };
         // A kubelet may have been given an ID of our form, which then stands.
         if let Some(node) = nodes.iter().find(|node| names::host_of_provider_id(&node.provider_id) == Some(host.name()))
         {
-            let mut linked = self.byo.clone();
-            linked.spec.wishes.provider_id = node.provider_id.clone();
-            *self.byo = self.ctx.update(self.byo, &linked).await?;
-            self.ctx.events.normal(self.byo, "NodeProvisionedSucceeded", &format!("The host is Node {}", node.name));
+            if node.host_labels != labels {
+                return link(node, node.provider_id.clone());
+            }
+            if self.byo.provider_id().is_none() {
+                let mut linked = self.byo.clone();
+                linked.spec.wishes.provider_id = node.provider_id.clone();
+                *self.byo = self.ctx.update(self.byo, &linked).await?;
+                let message = format!("The host is Node {}", node.name);
+                self.ctx.events.normal(self.byo, "NodeProvisionedSucceeded", &message);
+            }
             return Ok(Some(Verdict::yes(Reason::Provisioned)));
         }
         match nodes.iter().min_by_key(|node| !node.provider_id.is_empty()) {
             Some(node) if node.provider_id.is_empty() => {
-                let link = Change::SetProviderId(names::provider_id(host.name(), &claim.holder.id));
-                Ok(workload::change(self.ctx, &Key::of(self.cluster), self.byo.name(), node, link))
+                let new = || names::provider_id(host.name(), &claim.holder.id);
+                link(node, self.byo.provider_id().map_or_else(new, str::to_owned))
             }
             Some(node) => waiting(
                 Reason::NodeHasOtherProviderID,

@@ -5,7 +5,6 @@ use jiff::Timestamp;
 use crate::api::{
     Object,
     condition::{self, HOST_READY, PAUSED, READY, Verdict},
-    core::Machine,
     host::ByoHost,
     machine::{Address, ByoMachine},
     reason::Reason,
@@ -25,7 +24,7 @@ pub fn updated(
     byo: &ByoMachine,
     verdict: &Verdict,
     host: Option<&ByoHost>,
-    machine: Option<&Machine>,
+    zone: Option<&str>,
     now: Timestamp,
 ) -> ByoMachine {
     let mut new = byo.clone();
@@ -45,8 +44,12 @@ pub fn updated(
         let ips = ips.into_iter().map(|address| Address { r#type: "InternalIP".into(), address });
         status.addresses = [name].into_iter().chain(ips).take(MAX_ADDRESSES).collect();
     }
-    if let Some(machine) = machine.filter(|_| host.is_some()) {
-        status.failure_domain = machine.spec.failure_domain.clone();
+    if let Some(host) = host {
+        status.failure_domain = zone.unwrap_or_default().into();
+        // A machine is not called provisioned until its Node has them.
+        if verdict.is_yes() {
+            status.node_labels = byo.node_labels(host);
+        }
     }
 
     // Ready feeds the Machine's availability, so once there is a node only its loss may take Ready away.
