@@ -54,6 +54,7 @@ pub struct Wishes {
     /// Takes a host that an earlier machine of the same control plane or MachineDeployment left, if one is free. Wait
     /// also waits for one that is on its way back.
     #[serde(skip_serializing_if = "unset")]
+    #[schemars(with = "Reuse")]
     pub host_reuse: Option<Reuse>,
     /// How long after its creation a machine with hostReuse Wait settles for another host. By default 300.
     #[serde(skip_serializing_if = "unset")]

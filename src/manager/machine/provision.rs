@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::{
         Object, Reference,
-        condition::{self, READY, Verdict},
+        condition::{self, HOST_READY, READY, Verdict},
         core::{Cluster, Machine},
         host::{ByoHost, Claim, Holder},
         host_state::Phase,
@@ -229,13 +229,21 @@ impl<'a> Provisioning<'a> {
         let state = host::state(self.ctx, &host, true, false);
         match state.phase {
             _ if delay.is_some() => Ok(delay),
-            Phase::Provisioned if is_node && self.byo.status.node_labels == self.byo.node_labels(&host) => {
+            Phase::Provisioned if is_node && self.node_has_labels_of(&host) => {
                 workload::stop_looking(self.ctx, &Key::of(self.byo));
                 Ok(Some(Verdict::yes(Reason::Provisioned)))
             }
             Phase::Provisioned => self.link_node(&host, &claim).await,
             _ => waiting(state.ready.reason, format!("Host {}: {}", host.name(), state.ready.message)),
         }
+    }
+
+    /// Answered from the status, so that a settled machine needs no connection to its cluster.
+    fn node_has_labels_of(&self, host: &ByoHost) -> bool {
+        let status = &self.byo.status;
+        // A copy that has begun may have landed, even if the host's labels have been changed back since.
+        let is_settled = condition::find(&status.conditions, HOST_READY).is_some_and(|ready| ready.is_true());
+        self.byo.is_done_with_node() || (is_settled && status.node_labels == self.byo.node_labels(host))
     }
 
     /// Tells the agent of each Secret once it may use it. Also returns what one of them still waits for.
@@ -284,13 +292,14 @@ impl<'a> Provisioning<'a> {
         let labels = self.byo.node_labels(host);
         let link = |node, provider_id| {
             let change = Change::Link { provider_id, labels: labels.clone() };
-            Ok(workload::change(self.ctx, &Key::of(self.cluster), self.byo.name(), node, change))
+            workload::change(self.ctx, &Key::of(self.cluster), self.byo.name(), node, change)
         };
         // A kubelet may have been given an ID of our form, which then stands.
         if let Some(node) = nodes.iter().find(|node| names::host_of_provider_id(&node.provider_id) == Some(host.name()))
         {
             if node.host_labels != labels {
-                return link(node, node.provider_id.clone());
+                let copying = || Verdict::no(Reason::WaitingForNode, format!("Copying labels to Node {}", node.name));
+                return Ok(Some(link(node, node.provider_id.clone()).unwrap_or_else(copying)));
             }
             if self.byo.provider_id().is_none() {
                 let mut linked = self.byo.clone();
@@ -304,7 +313,7 @@ impl<'a> Provisioning<'a> {
         match nodes.iter().min_by_key(|node| !node.provider_id.is_empty()) {
             Some(node) if node.provider_id.is_empty() => {
                 let new = || names::provider_id(host.name(), &claim.holder.id);
-                link(node, self.byo.provider_id().map_or_else(new, str::to_owned))
+                Ok(link(node, self.byo.provider_id().map_or_else(new, str::to_owned)))
             }
             Some(node) => waiting(
                 Reason::NodeHasOtherProviderID,

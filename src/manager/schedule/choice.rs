@@ -8,7 +8,7 @@ use crate::api::machine::Reuse;
 /// The best host for a machine: a predecessor's, then one that spreads the group, then the smallest, so that big hosts
 /// stay free. It fits now, or else is worth waiting for.
 pub fn choose<'a>(hosts: &'a Hosts, demand: &Demand) -> Option<&'a Candidate> {
-    inherited(hosts, demand).or_else(|| spreading(hosts, demand)).or_else(|| smallest(hosts, demand, None))
+    inherited(hosts, demand).or_else(|| spreading(hosts, demand)).or_else(|| hosts.smallest(demand, None))
 }
 
 /// Whether the machine would wait for this host, which it cannot have yet.
@@ -21,11 +21,6 @@ pub fn is_worth_waiting_for(host: &Candidate, demand: &Demand) -> bool {
         is_due && !host.to_be_kept && demand.zone.spreads()
     };
     demand.patient && wanted && host.prospect() == Prospect::Near && host.suits(demand)
-}
-
-fn smallest<'a>(hosts: &'a Hosts, demand: &Demand, within: Option<(&str, &str)>) -> Option<&'a Candidate> {
-    let is_within = |host: &Candidate| within.is_none_or(|(key, value)| host.label(key) == Some(value));
-    hosts.shortlist(demand, within).find(|host| is_within(host) && host.fits(demand))
 }
 
 fn within_reach<'a>(hosts: &'a Hosts, key: &str, value: &str) -> impl Iterator<Item = &'a Candidate> + use<'a> {
@@ -51,7 +46,7 @@ fn spreading<'a>(hosts: &'a Hosts, demand: &Demand) -> Option<&'a Candidate> {
         }
     }
     let rank = |zone: Option<&str>| (siblings.get(&zone).copied().unwrap_or(0), zone != Some(&demand.zone.name));
-    let best_of_each = hosts.values_of(key).filter_map(|zone| smallest(hosts, demand, Some((key, zone))));
+    let best_of_each = hosts.values_of(key).filter_map(|zone| hosts.smallest(demand, Some((key, zone))));
     let best = best_of_each.min_by_key(|host| (rank(host.label(key)), host.capacity, &host.name))?;
     let own_zone_is_better = rank(Some(&demand.zone.name)) < rank(best.label(key));
     let returning = || within_reach(hosts, key, &demand.zone.name).find(|host| is_worth_waiting_for(host, demand));

@@ -1,21 +1,29 @@
 //! The hosts of a namespace, indexed so that a choice looks at few of them.
 
 use std::{
+    cell::RefCell,
     cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
+    ops::Bound,
     sync::Arc,
 };
 
 use super::{ARCHITECTURE, Candidate, Demand, Label, Prospect, label, value_of};
+
+const BOOKMARKS: usize = 16;
 
 #[derive(Default)]
 pub struct Hosts {
     by_name: BTreeMap<Arc<str>, Arc<Candidate>>,
     all: BTreeSet<Ranked>,
     by_label: BTreeMap<Label, BTreeSet<Ranked>>,
+    /// Where the last few searches ended: no earlier free host fits. So a burst of machines from one template passes
+    /// over each host once, even where no index helps. They change no answer.
+    bookmarks: RefCell<Vec<(Demand, Ranked)>>,
 }
 
 /// Free hosts first, then the smallest, then by name.
+#[derive(Clone)]
 struct Ranked(Arc<Candidate>);
 
 impl Ord for Ranked {
@@ -65,18 +73,38 @@ impl Hosts {
         self.having(key, value).iter().map(|Ranked(host)| &**host)
     }
 
+    /// The smallest free host that fits, of those with the label `within`.
+    pub(super) fn smallest(&self, demand: &Demand, within: Option<(&str, &str)>) -> Option<&Candidate> {
+        let is_within = |host: &Candidate| within.is_none_or(|(key, value)| host.label(key) == Some(value));
+        let mut passed = None;
+        let found = self.shortlist(demand, within).find(|host| {
+            let fits = is_within(host) && host.fits(demand);
+            passed = if fits { passed } else { Some(*host) };
+            fits
+        });
+        if let Some(last) = passed.filter(|_| within.is_none()) {
+            let mut bookmarks = self.bookmarks.borrow_mut();
+            bookmarks.retain(|(known, _)| known != demand);
+            bookmarks.insert(0, (demand.clone(), Ranked(last.clone())));
+            bookmarks.truncate(BOOKMARKS);
+        }
+        found.map(|host| &**host)
+    }
+
     /// Free hosts, smallest first, among which are all that fit and have the label `within`.
     pub(super) fn shortlist<'a>(
         &'a self,
         demand: &Demand,
         within: Option<(&str, &str)>,
-    ) -> impl Iterator<Item = &'a Candidate> + use<'a> {
+    ) -> impl Iterator<Item = &'a Arc<Candidate>> + use<'a> {
         let selected = demand.wishes.selector.match_labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let architecture = Some((ARCHITECTURE, demand.wishes.architecture.as_str())).filter(|it| !it.1.is_empty());
         let needed = selected.chain(architecture).chain(demand.zone.required()).chain(within);
         let fewest = needed.map(|(key, value)| self.having(key, value)).min_by_key(|hosts| hosts.len());
-        let least = Ranked(Arc::new(Candidate { capacity: demand.least, online: true, ..Candidate::default() }));
-        let hosts = fewest.unwrap_or(&self.all).range(least..).map(|Ranked(host)| &**host);
+        let least = || Ranked(Arc::new(Candidate { capacity: demand.least, online: true, ..Candidate::default() }));
+        let bookmark = self.bookmarks.borrow().iter().find(|(known, _)| known == demand).map(|(_, last)| last.clone());
+        let start = bookmark.map_or_else(|| Bound::Included(least()), Bound::Excluded);
+        let hosts = fewest.unwrap_or(&self.all).range((start, Bound::Unbounded)).map(|Ranked(host)| host);
         hosts.take_while(|host| host.prospect() == Prospect::Free)
     }
 
@@ -91,6 +119,7 @@ impl Hosts {
                 *label = shared.clone();
             }
         }
+        self.bookmarks.get_mut().retain(|(demand, _)| !host.fits(demand));
         let host = Arc::new(host);
         for label in &host.labels {
             self.by_label.entry(label.clone()).or_default().insert(Ranked(host.clone()));

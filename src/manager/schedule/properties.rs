@@ -55,9 +55,15 @@ fn events(preferences: bool) -> impl Strategy<Value = Vec<Event>> {
         (demand.zone.advisory, demand.patient) = (advisory && preferences, patient);
         Event::Ask(turn(&name, worker, created), Box::new(demand))
     });
+    // Most machines come from one template.
+    let usual = machine_name().prop_map(|name| {
+        let wishes = json!({"minResources": {"memory": 2}});
+        Event::Ask(turn(&name, true, 0), Box::new(demand(wishes, json!({}))))
+    });
     let event = prop_oneof![
         6 => host,
-        6 => ask,
+        4 => ask,
+        3 => usual,
         1 => host_name().prop_map(Event::HostGone),
         1 => host_name().prop_map(Event::Leaving),
         1 => machine_name().prop_map(Event::Leave),

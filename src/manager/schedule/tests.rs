@@ -242,3 +242,15 @@ fn a_burst_among_ten_thousand_hosts_looks_at_one_host_for_each_machine() {
         assert_eq!(ask(&mut line, &name, &demand), format!("take {name}"));
     }
 }
+
+#[test]
+fn a_burst_that_no_index_serves_passes_over_each_host_once() {
+    let sized = |name: &str, memory| Candidate { capacity: [4, memory, 8], ..labelled(name, &[]) };
+    let mut line = line((0..100).map(|number| sized(&format!("h{number:02}"), if number < 98 { 8 } else { 64 })));
+    let big = demand(json!({"minResources": {"memory": 16}}), json!({}));
+    assert_eq!(ask(&mut line, "m1", &big), "take h98");
+    assert_eq!(line.hosts().shortlist(&big, None).count(), 1);
+    // This one ranks before the bookmark.
+    put(&mut line, Candidate { capacity: [2, 32, 8], ..labelled("new", &[]) });
+    assert_eq!([ask(&mut line, "m2", &big), ask(&mut line, "m3", &big)], ["take new", "take h99"]);
+}
