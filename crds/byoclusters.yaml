@@ -55,7 +55,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: Where the cluster is reached.
+            description: Where the cluster is reached, and how it is spread.
             properties:
               bundleLookupBaseRegistry:
                 description: Copied to an annotation of each claimed host, for third-party installers.
@@ -73,6 +73,20 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
+              controlPlaneFailureDomains:
+                description: "Holds the control plane to these failure domains: each of its machines waits for a host in the one that it was given. By default it is spread over all domains, as far as their hosts allow."
+                items:
+                  pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                  type: string
+                maxItems: 100
+                type: array
+              failureDomainLabel:
+                description: >-
+                  The label of a host that names its failure domain. By default
+                  topology.kubernetes.io/zone.
+                pattern: >-
+                  ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                type: string
               installerMirror:
                 description: >-
                   The mirror of this cluster's K8sInstallerConfigs that name no mirror or bundle.
@@ -117,7 +131,7 @@ spec:
                   type: object
                 type: array
               failureDomains:
-                description: "Failure domains, for an external manager to set: a map under contract v1beta1, a list under v1beta2."
+                description: "The failure domains of the namespace's hosts: a map under contract v1beta1, a list under v1beta2."
                 x-kubernetes-preserve-unknown-fields: true
               initialization:
                 description: Progress that Cluster API reads under contract v1beta2.

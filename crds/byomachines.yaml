@@ -69,6 +69,21 @@ spec:
                 - ppc64le
                 - s390x
                 type: string
+              hostReuse:
+                description: >-
+                  Takes a host that an earlier machine of the same control plane or
+                  MachineDeployment left, if one is free. Wait also waits for one that is on its way back.
+                enum:
+                - Prefer
+                - Wait
+                type: string
+              hostReuseTimeoutSeconds:
+                description: >-
+                  How long after its creation a machine with hostReuse Wait settles for another
+                  host. By default 300.
+                format: int32
+                minimum: 0
+                type: integer
               installerRef:
                 description: >-
                   The template of an installer's config. Without it, only hosts whose agent runs
@@ -113,6 +128,14 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
                     x-kubernetes-int-or-string: true
                 type: object
+              nodeLabelsFromHost:
+                description: The keys of the host's labels that are copied to its Node.
+                items:
+                  pattern: >-
+                    ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                  type: string
+                maxItems: 64
+                type: array
               pick:
                 description: >-
                   The host that was chosen for this machine. Written by the manager, before it
@@ -224,7 +247,7 @@ spec:
                   type: object
                 type: array
               failureDomain:
-                description: The zone of the host, when the Machine asks for one.
+                description: The failure domain that the host is in.
                 type: string
               hostinfo:
                 description: The host's operating system and processor.
@@ -245,6 +268,11 @@ spec:
                   provisioned:
                     description: True once the infrastructure is provisioned.
                     type: boolean
+                type: object
+              nodeLabels:
+                additionalProperties:
+                  type: string
+                description: The host's labels that were last copied to the Node.
                 type: object
               ready:
                 description: True once the host is a node. Cluster API reads this under contract v1beta1.

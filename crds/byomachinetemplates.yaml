@@ -65,6 +65,21 @@ spec:
                         - ppc64le
                         - s390x
                         type: string
+                      hostReuse:
+                        description: >-
+                          Takes a host that an earlier machine of the same control plane or
+                          MachineDeployment left, if one is free. Wait also waits for one that is on its way back.
+                        enum:
+                        - Prefer
+                        - Wait
+                        type: string
+                      hostReuseTimeoutSeconds:
+                        description: >-
+                          How long after its creation a machine with hostReuse Wait settles for another
+                          host. By default 300.
+                        format: int32
+                        minimum: 0
+                        type: integer
                       installerRef:
                         description: >-
                           The template of an installer's config. Without it, only hosts whose agent runs
@@ -109,6 +124,14 @@ spec:
                             pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
                             x-kubernetes-int-or-string: true
                         type: object
+                      nodeLabelsFromHost:
+                        description: The keys of the host's labels that are copied to its Node.
+                        items:
+                          pattern: >-
+                            ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                          type: string
+                        maxItems: 64
+                        type: array
                       providerID:
                         description: "The ID that ties the Machine to its Node: `byoh://<host>/<6 characters>`. Written by the manager. A machine that has one never claims another host, so leave it out of templates."
                         maxLength: 512
@@ -152,7 +175,40 @@ spec:
             - template
             type: object
           status:
-            description: A template reports nothing.
+            description: >-
+              What a node made from this template will have, for the cluster autoscaler to
+              scale from zero.
+            properties:
+              capacity:
+                description: >-
+                  The least of each resource among the hosts that suit the template, or with no
+                  such host its minResources.
+                properties:
+                  cpu:
+                    description: Logical processors.
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                  ephemeral-storage:
+                    description: The size of the file system that holds the kubelet's directory.
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                  memory:
+                    description: "Memory, as the kernel counts it: a little less than what is fitted."
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              nodeInfo:
+                description: The node's platform.
+                properties:
+                  architecture:
+                    description: >-
+                      The processor architecture, unless the hosts that suit the template differ in
+                      it.
+                    type: string
+                  operatingSystem:
+                    description: "The operating system: linux."
+                    type: string
+                type: object
             type: object
         type: object
     served: true

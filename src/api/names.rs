@@ -9,6 +9,8 @@ pub const API_VERSION: &str = "infrastructure.cluster.x-k8s.io/v1beta1";
 
 pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
 pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
 pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
@@ -26,6 +28,12 @@ pub const BUNDLE_REGISTRY: &str = "byoh.infrastructure.cluster.x-k8s.io/bundle-r
 pub const FENCE: &str = "byoh.infrastructure.cluster.x-k8s.io/fence";
 /// The labels that were copied from the agent, as JSON. Every other label is an operator's.
 pub const AGENT_LABELS: &str = "byoh.infrastructure.cluster.x-k8s.io/agent-labels";
+/// On a ByoHost: the group of the machine that holds it, or held it last.
+pub const MACHINE_GROUP: &str = "byoh.infrastructure.cluster.x-k8s.io/machine-group";
+/// On a ByoHost: that machine asked for the host to be kept for its successor.
+pub const KEEP_FOR_GROUP: &str = "byoh.infrastructure.cluster.x-k8s.io/keep-for-group";
+/// On a Node: the labels that were copied from its host, as JSON.
+pub const HOST_LABELS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-labels";
 /// Marks the Role, RoleBinding and Lease that are derived from a host.
 pub const HOST_ACCESS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-access";
 /// On a token's Secret: the BootstrapKubeconfig that it was made for.

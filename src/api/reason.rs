@@ -47,6 +47,7 @@ reasons! {
         WaitingForClusterInfrastructure,
         WaitingForBootstrapDataSecret,
         BYOHostsUnavailable,
+        WaitingForReturningHost,
         InstallationSecretNotAvailable,
         RemovingOldNode,
         WaitingForNode,

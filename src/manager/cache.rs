@@ -71,6 +71,10 @@ impl<K: Cached> Cache<K> {
         serde_json::from_slice(&self.entries.read().get(key)?.view).ok()
     }
 
+    pub fn keys(&self) -> Vec<Key> {
+        self.entries.read().keys().cloned().collect()
+    }
+
     fn put(ctx: &Context, object: K, source: Source) {
         let key = Key::of(&object);
         let uid = digest(&object.meta().uid);

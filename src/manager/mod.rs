@@ -18,6 +18,7 @@ mod moved;
 mod pool;
 mod queue;
 mod schedule;
+mod template;
 mod token;
 mod voucher;
 mod watches;
@@ -121,6 +122,7 @@ async fn reconcile(client: Client, flags: Arc<Flags>, metrics: &Metrics, shutdow
         queues.machines.run(16, |key| machine::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.hosts.run(8, |key| host::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.clusters.run(2, |key| cluster::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.templates.run(1, |key| template::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.tokens.run(2, |key| token::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.installer_configs.run(8, |key| installer_config::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.requests.run(4, |key| approver::reconcile(ctx.clone(), key), metrics, shutdown),

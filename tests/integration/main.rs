@@ -47,6 +47,7 @@ mod packages;
 mod preflight;
 mod real_cluster;
 mod release;
+mod scheduling;
 mod settings;
 mod shared_files;
 mod sources;
@@ -79,6 +80,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     preflight::tests,
     real_cluster::tests,
     release::tests,
+    scheduling::tests,
     settings::tests,
     shared_files::tests,
     sources::tests,

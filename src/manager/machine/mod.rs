@@ -2,6 +2,7 @@
 
 mod claim;
 mod installer;
+pub mod placement;
 mod provision;
 pub mod release;
 mod server;
@@ -40,8 +41,8 @@ use crate::{
 
 pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     let byo = ctx.caches.byo_machines.get(&key).filter(|byo| ctx.is_ours(byo) && !byo.is_moving_out());
-    if byo.as_ref().is_none_or(|byo| byo.is_deleting() || byo.provider_id().is_some()) {
-        pool::stop_waiting(&ctx, &key);
+    let place = pool::Place::of(&ctx, &key);
+    if byo.as_ref().is_none_or(|byo| byo.is_deleting() || byo.is_done_with_node()) {
         workload::stop_looking(&ctx, &key);
     }
     let Some(mut byo) = byo else { return Ok(None) };
@@ -58,7 +59,7 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
         (Some(machine), Some(_)) if machine.is_deleting() && byo.spec.pick.is_none() => Ok(None),
         (Some(machine), Some(cluster)) => {
             Provisioning { ctx: &ctx, machine, cluster, byo: &mut byo, host: &mut host, look_again: &mut look_again }
-                .run()
+                .run(&place)
                 .await
         }
         _ => Ok(Some(Verdict::no(
@@ -72,8 +73,8 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
         Err(error) => Some(Verdict::no(Reason::RequestFailed, format!("Will retry: {}", describe(error)))),
     };
     if let Some(verdict) = verdict {
-        ctx.update_status(&byo, &status::updated(&byo, &verdict, host.as_ref(), machine.as_ref(), Timestamp::now()))
-            .await?;
+        let zone = cluster.as_ref().zip(host.as_ref()).and_then(|(cluster, host)| placement::zone(&ctx, cluster, host));
+        ctx.update_status(&byo, &status::updated(&byo, &verdict, host.as_ref(), zone, Timestamp::now())).await?;
         announce(&ctx, &byo, &verdict);
     }
     progress.map(|_| look_again)
