@@ -48,6 +48,7 @@ reasons! {
         WaitingForClusterInfrastructure,
         WaitingForBootstrapDataSecret,
         BYOHostsUnavailable,
+        WaitingForReturningHost,
         InstallationSecretNotAvailable,
         RemovingOldNode,
         WaitingForNode,

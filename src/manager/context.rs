@@ -32,7 +32,7 @@ use crate::api::{
     core::{Cluster, CoreVersion, Machine},
     host::ByoHost,
     installer::K8sInstallerConfig,
-    machine::ByoMachine,
+    machine::{ByoMachine, ByoMachineTemplate},
     names,
 };
 
@@ -57,6 +57,7 @@ pub struct Caches {
     pub hosts: Cache<ByoHost>,
     pub byo_machines: Cache<ByoMachine>,
     pub byo_clusters: Cache<ByoCluster>,
+    pub templates: Cache<ByoMachineTemplate>,
     pub tokens: Cache<BootstrapKubeconfig>,
     pub installer_configs: Cache<K8sInstallerConfig>,
     pub machines: Cache<Machine>,
@@ -75,6 +76,7 @@ pub struct Queues {
     pub hosts: Queue,
     pub machines: Queue,
     pub clusters: Queue,
+    pub templates: Queue,
     pub tokens: Queue,
     pub installer_configs: Queue,
     pub requests: Queue,
@@ -88,6 +90,7 @@ impl Context {
                 hosts: Queue::new("ByoHost"),
                 machines: Queue::new("ByoMachine"),
                 clusters: Queue::new("ByoCluster"),
+                templates: Queue::new("ByoMachineTemplate"),
                 tokens: Queue::new("BootstrapKubeconfig"),
                 installer_configs: Queue::new("K8sInstallerConfig"),
                 requests: Queue::new("CertificateSigningRequest"),
