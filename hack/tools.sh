@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Gets the tools that the tests and the demo need, once, into a cache outside the checkout, and links each from .tools/.
 #
-#   hack/tools.sh [kustomize] [helm] [lab] [old-core] [debian-13]      all but the last by default
+#   hack/tools.sh [kustomize] [helm] [prometheus] [lab] [old-core] [debian-13]      all but the last by default
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,6 +11,7 @@ source hack/provide.sh
 kubernetes_versions=(1.34.3 1.33.4)
 kustomize_version=5.8.1
 helm_version=4.2.0
+prometheus_version=2.42.0
 go_version=1.26.8
 
 has_kubernetes_version() {
@@ -69,6 +70,33 @@ get_helm() {
         download "$url" "$out/helm.tar.gz" "$(curl -fsSL "$url.sha256sum" | cut -d' ' -f1)"
         tar -C "$out" --strip-components=1 -xzf "$out/helm.tar.gz" "$platform/helm"
         rm "$out/helm.tar.gz"
+    fi
+}
+
+# conda-forge's package has no promtool. Debian's is unpacked, since installing it would start a service.
+get_prometheus() {
+    local out=$1 version=$2 apt packages=(prometheus) package release name
+    if command -v prometheus >/dev/null && command -v promtool >/dev/null; then
+        keep "$(command -v prometheus)" "$out"
+        keep "$(command -v promtool)" "$out"
+    elif command -v apt-get >/dev/null; then
+        mkdir -p "$out"/apt/{lists/partial,cache}
+        apt=(-o "Dir::State::Lists=$out/apt/lists" -o "Dir::Cache=$out/apt/cache" -o "APT::Sandbox::User=$(id -un)")
+        apt-get -qq "${apt[@]}" update
+        [[ -z $(apt-cache "${apt[@]}" show promtool 2>/dev/null) ]] || packages+=(promtool)
+        (cd "$out/apt" && apt-get -qq "${apt[@]}" download "${packages[@]}")
+        for package in "$out"/apt/*.deb; do
+            dpkg-deb --extract "$package" "$out/apt/root"
+        done
+        mv "$out"/apt/root/usr/bin/{prometheus,promtool} "$out"
+        rm -r "$out/apt"
+    else
+        release=https://github.com/prometheus/prometheus/releases/download/v$version
+        name=prometheus-$version.linux-$(architecture)
+        download "$release/$name.tar.gz" "$out/prometheus.tar.gz" \
+            "$(curl -fsSL "$release/sha256sums.txt" | awk -v file="$name.tar.gz" '$2 == file { print $1 }')"
+        tar -C "$out" --strip-components=1 -xzf "$out/prometheus.tar.gz" "$name/prometheus" "$name/promtool"
+        rm "$out/prometheus.tar.gz"
     fi
 }
 
@@ -132,7 +160,7 @@ pins() {
     grep -E 'sigs.k8s.io/cluster-api v|go.etcd.io/etcd/server/v3 v' "$1/go.mod"
 }
 
-(($#)) || set -- helm lab old-core
+(($#)) || set -- helm prometheus lab old-core
 [[ $* =~ ^((kustomize|helm) ?)+$ || $(uname -s) == Linux ]] ||
     die "the lab needs Linux; run this in a Linux virtual machine"
 mkdir -p "$cache" .tools
@@ -141,6 +169,7 @@ for group; do
     case $group in
     kustomize) ;;
     helm) provide helm "" get_helm $helm_version ;;
+    prometheus) provide prometheus "" get_prometheus $prometheus_version ;;
     lab)
         ((EUID == 0)) || command -v sudo >/dev/null || die "the lab needs root; run this as root, or install sudo"
         need curl:curl debootstrap:debootstrap ip:iproute2 readelf:binutils xz:xz-utils
@@ -155,6 +184,6 @@ for group; do
         ;;
     old-core) provide old-cluster-api "$(pins hack/tools/old-core)" get_cluster_api hack/tools/old-core "" ;;
     debian-13) provide debian-13 "$(<hack/host-root.sh)" get_host_root trixie ;;
-    *) die "unknown group of tools '$group'; choose from kustomize, helm, lab, old-core and debian-13" ;;
+    *) die "unknown group of tools '$group'; choose from kustomize, helm, prometheus, lab, old-core and debian-13" ;;
     esac
 done
