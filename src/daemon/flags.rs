@@ -23,6 +23,16 @@ pub struct LogFlags {
     /// How much to log, to standard error: 4 or more adds debug messages
     #[arg(short = 'v', long = "v", global = true, value_name = "LEVEL", default_value_t = 0)]
     pub verbosity: u8,
+
+    /// The form of the log: json writes one object on each line
+    #[arg(long, global = true, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
+    pub logging_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 /// Adds the ignored flags, and lets each switch take a value as Go's do: `--switch=false`.

@@ -1,9 +1,8 @@
 //! Listening for probes and metrics.
 
-use std::{fmt, io, str::FromStr, sync::Arc};
+use std::{fmt, io, str::FromStr};
 
-use axum::{Router, http::header::CONTENT_TYPE, routing::get};
-use prometheus_client::{encoding::text::encode, metrics::info::Info, registry::Registry};
+use axum::Router;
 use tokio::net::TcpListener;
 
 /// An address as Go writes it: `host:port`, `:port` for every interface, or `0` for none.
@@ -61,23 +60,6 @@ impl ListenAddress {
         }
         Ok(())
     }
-}
-
-pub fn new_registry() -> Registry {
-    let mut registry = Registry::with_prefix("byoh");
-    registry.register("build", "The running release", Info::new([("version", crate::api::VERSION)]));
-    registry
-}
-
-pub fn metrics_routes(registry: Registry) -> Router {
-    let registry = Arc::new(registry);
-    let metrics = move || async move {
-        let mut text = String::new();
-        // Writing to a string cannot fail.
-        let _ = encode(&mut text, &registry);
-        ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
-    };
-    Router::new().route("/metrics", get(metrics))
 }
 
 #[cfg(test)]

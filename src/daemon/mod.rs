@@ -2,27 +2,17 @@
 
 mod flags;
 mod listen;
+mod log;
+mod metrics;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::process::ExitCode;
 
 pub use flags::{LogFlags, go_arguments, go_switches};
-pub use listen::{ListenAddress, metrics_routes, new_registry};
+pub use listen::ListenAddress;
+pub use log::start_logging;
+pub use metrics::{Labels, metrics_routes, new_registry, register_reading};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
-
-pub fn start_logging(flags: &LogFlags) {
-    let ours = if flags.verbosity >= 4 { "debug" } else { "info" };
-    // kube logs each failed request, which we report ourselves with its context.
-    let filter =
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(format!("warn,kube=off,byoh={ours}")));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
-}
 
 /// A token that is cancelled by SIGTERM or SIGINT.
 pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
@@ -43,6 +33,6 @@ pub fn shutdown_signal() -> std::io::Result<CancellationToken> {
 /// The one way out: status 0, or status 1 and the reason.
 pub fn exit(program: &str, result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    eprintln!("{program}: {}", crate::api::text::printable(&format!("{error:#}")));
+    log::last_words(&format!("{program}: {}", crate::api::text::printable(&format!("{error:#}"))));
     ExitCode::FAILURE
 }
