@@ -21,6 +21,7 @@ use super::{
     credentials::Credentials,
     flags::Flags,
     host::{Facts, NodeNetwork},
+    metrics,
     preflight::Surveyor,
     worker::{Assignment, Progress},
 };
@@ -64,6 +65,7 @@ pub struct Session<'a> {
 impl Session<'_> {
     /// Never returns.
     pub async fn run(&self) {
+        metrics::certificate(self.credentials.renew_at, self.credentials.expires);
         let reconnected = Notify::new();
         tokio::join!(self.watch_host(&reconnected), self.report(), self.beat(&reconnected));
     }
@@ -112,6 +114,7 @@ impl Session<'_> {
                 Ok(lease) => {
                     backoff.reset();
                     self.note(Contact::Heard);
+                    metrics::heartbeat(Contact::Heard);
                     if last_fault.take().is_some() {
                         tracing::info!("the management cluster answers again");
                         reconnected.notify_one();
@@ -120,7 +123,9 @@ impl Session<'_> {
                     sleep(Duration::from_secs_f64(f64::from(offline_after) / (3.0 + fastrand::f64() / 2.0))).await;
                 }
                 Err(error) => {
-                    self.note(if error.code() == Some(403) { Contact::Refused } else { Contact::Silent });
+                    let contact = if error.code() == Some(403) { Contact::Refused } else { Contact::Silent };
+                    self.note(contact);
+                    metrics::heartbeat(contact);
                     let fault = self.explain(&error);
                     if last_fault.replace(fault.clone()) != Some(fault.clone()) {
                         tracing::warn!("no heartbeat: {fault}");

@@ -5,6 +5,7 @@
 
 mod approver;
 mod cache;
+mod census;
 mod cluster;
 mod context;
 mod events;
@@ -14,6 +15,7 @@ mod installer_config;
 mod leader;
 mod liveness;
 mod machine;
+mod metrics;
 mod moved;
 mod pool;
 mod queue;
@@ -30,9 +32,10 @@ use std::{process::ExitCode, sync::Arc};
 use anyhow::Context as _;
 use axum::{Router, routing::get};
 use kube::{Client, Config, config::Kubeconfig};
+use prometheus_client::registry::Registry;
 use tokio_util::sync::CancellationToken;
 
-use self::{context::Context, flags::Flags, leader::Election, queue::Metrics};
+use self::{context::Context, flags::Flags, leader::Election, metrics::Metrics};
 use crate::{
     api::core::CoreVersion,
     client::{self, Backoff},
@@ -53,9 +56,11 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let lease_namespace = flags.leader_election_namespace.clone().unwrap_or(config.default_namespace.clone());
     let client = client::connect(config)?;
 
+    let mut registry = daemon::new_registry();
+    let metrics = Metrics::register(&mut registry);
     // Every replica serves the webhooks. They outlive the reconcilers, whose last writes pass through them.
-    let webhooks = webhook::start(client.clone(), &flags).await?;
-    let metrics = serve_probes_and_metrics(&flags).await?;
+    let webhooks = webhook::start(client.clone(), &flags, &mut registry).await?;
+    serve_probes_and_metrics(&flags, registry).await?;
     tracing::info!(version = crate::api::VERSION, "serving webhooks on port {}", flags.webhook_port);
 
     let flags = Arc::new(flags);
@@ -91,9 +96,7 @@ async fn management_cluster(flags: &Flags) -> anyhow::Result<Config> {
     Ok(client::kubeconfig::config(kubeconfig).await?)
 }
 
-async fn serve_probes_and_metrics(flags: &Flags) -> anyhow::Result<Metrics> {
-    let mut registry = daemon::new_registry();
-    let metrics = Metrics::register(&mut registry);
+async fn serve_probes_and_metrics(flags: &Flags, registry: Registry) -> anyhow::Result<()> {
     let probes = Router::new().route("/healthz", get("ok")).route("/readyz", get("ok"));
     for (flag, address, routes) in [
         ("--metrics-addr", &flags.metrics_addr, daemon::metrics_routes(registry)),
@@ -104,21 +107,23 @@ async fn serve_probes_and_metrics(flags: &Flags) -> anyhow::Result<Metrics> {
             .await
             .with_context(|| format!("cannot listen on {address}; choose another with {flag}"))?;
     }
-    Ok(metrics)
+    Ok(())
 }
 
 /// Runs the reconcilers until shutdown, and lets the passes that have begun finish. Dropping it ends them at once.
 async fn reconcile(client: Client, flags: Arc<Flags>, metrics: &Metrics, shutdown: &CancellationToken) {
+    let leading = metrics.lead();
     let Some(core) = shutdown.run_until_cancelled(wait_for_cluster_api(&client)).await else { return };
     let ctx = Arc::new(Context::new(client, flags, core));
     let _end_of_term = ctx.term.clone().drop_guard();
     if shutdown.run_until_cancelled(watches::start(&ctx)).await.is_none() {
         return;
     }
+    leading.publish(ctx.census.clone());
     tracing::info!(cluster_api = core.as_str(), "reconciling");
-    let queues = &ctx.queues;
+    let (queues, durations, metrics) = (&ctx.queues, &metrics.durations, &metrics.passes);
     tokio::join!(
-        queues.machines.run(16, |key| machine::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.machines.run(16, |key| machine::reconcile(ctx.clone(), key, durations.clone()), metrics, shutdown),
         queues.hosts.run(8, |key| host::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.clusters.run(2, |key| cluster::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.tokens.run(2, |key| token::reconcile(ctx.clone(), key), metrics, shutdown),

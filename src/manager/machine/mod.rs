@@ -21,7 +21,9 @@ use self::{
 };
 use super::{
     context::Context,
-    host, pool,
+    host,
+    metrics::Durations,
+    pool,
     queue::{Key, Pass},
     workload,
 };
@@ -38,7 +40,7 @@ use crate::{
     client::{Diagnose, describe},
 };
 
-pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
+pub async fn reconcile(ctx: Arc<Context>, key: Key, durations: Arc<Durations>) -> Pass {
     let byo = ctx.caches.byo_machines.get(&key).filter(|byo| ctx.is_ours(byo) && !byo.is_moving_out());
     if byo.as_ref().is_none_or(|byo| byo.is_deleting() || byo.provider_id().is_some()) {
         pool::stop_waiting(&ctx, &key);
@@ -53,8 +55,10 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     }
 
     let (mut host, mut look_again) = (None, None);
+    let was_node = byo.provider_id().is_some();
+    let had_host = was_node || holds_a_host(&ctx, &byo);
     let progress = match (&machine, &cluster) {
-        _ if byo.is_deleting() => delete(&ctx, &mut byo, &mut look_again).await,
+        _ if byo.is_deleting() => delete(&ctx, &mut byo, &mut look_again, &durations).await,
         (Some(machine), Some(_)) if machine.is_deleting() && byo.spec.pick.is_none() => Ok(None),
         (Some(machine), Some(cluster)) => {
             Provisioning { ctx: &ctx, machine, cluster, byo: &mut byo, host: &mut host, look_again: &mut look_again }
@@ -66,6 +70,13 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
             "Waiting for a Machine of an existing Cluster to own this object",
         ))),
     };
+    // Both follow a write to a spec, which happens once. A status is written again after a move.
+    if !had_host && host.is_some() {
+        durations.claimed(&byo, Timestamp::now());
+    }
+    if !was_node && byo.provider_id().is_some() {
+        durations.provisioned(&byo, Timestamp::now());
+    }
     let verdict = match &progress {
         Ok(verdict) => verdict.clone(),
         Err(error) if error.is_conflict() || error.is_not_found() => None,
@@ -79,16 +90,25 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     progress.map(|_| look_again)
 }
 
+fn holds_a_host(ctx: &Context, byo: &ByoMachine) -> bool {
+    let host = byo.spec.pick.as_ref().and_then(|pick| ctx.caches.hosts.get(&Key::new(byo.ns(), &pick.host)));
+    host.is_some_and(|host| byo.claim_on(&host).is_some())
+}
+
 async fn delete(
     ctx: &Context,
     byo: &mut ByoMachine,
     look_again: &mut Option<Duration>,
+    durations: &Durations,
 ) -> kube::Result<Option<Verdict>> {
     let now = Timestamp::now();
     // An agent cannot answer while the management cluster is down, so the timeout starts over after that.
     let since_outage = ctx.flags.release_timeout.saturating_sub(ctx.liveness.listening_for());
     let time_left = |release: &Release| host::time_left(ctx, release, now).max(since_outage);
     let deletion = release::delete(&Live::new(ctx, byo.ns()), byo, now, |release| time_left(release).is_zero()).await?;
+    if let Deletion::Ended(parting) = &deletion {
+        durations.released(byo, parting, Timestamp::now());
+    }
     let name = byo.spec.pick.as_ref().map(|pick| pick.host.as_str()).unwrap_or_default();
     match deletion {
         Deletion::Refused(verdict) => return Ok(Some(verdict)),

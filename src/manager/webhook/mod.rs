@@ -1,6 +1,7 @@
 //! The admission webhooks' HTTPS server.
 
 mod judge;
+mod metrics;
 mod rules;
 mod tls;
 
@@ -13,23 +14,25 @@ use axum::{
     extract::{DefaultBodyLimit, FromRequest, State},
     http::StatusCode,
     response::{IntoResponse, Response},
-    routing::{MethodRouter, post},
+    routing::post,
 };
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use kube::Client;
+use prometheus_client::registry::Registry;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{JoinHandle, JoinSet},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use self::{
     judge::Judge,
+    metrics::{Metrics, Outcome},
     rules::{Request, Ruling},
 };
 use super::flags::Flags;
@@ -53,14 +56,16 @@ impl Webhooks {
     }
 }
 
-pub async fn start(client: Client, flags: &Flags) -> anyhow::Result<Webhooks> {
-    let acceptor = TlsAcceptor::from(Arc::new(tls::config(&flags.webhook_cert_dir)?));
+pub async fn start(client: Client, flags: &Flags, registry: &mut Registry) -> anyhow::Result<Webhooks> {
+    let (config, certificate) = tls::config(&flags.webhook_cert_dir)?;
+    let acceptor = TlsAcceptor::from(Arc::new(config));
+    let metrics = Metrics::register(registry, certificate);
     let cannot_listen = || format!("cannot listen on port {}; choose another with --webhook-port", flags.webhook_port);
     let listener = ListenAddress::Everywhere(flags.webhook_port).bind().await.with_context(cannot_listen)?;
     let routes = Router::new()
-        .route(&format!("{PATH}byohost"), validate(rules::host))
-        .route(&format!("{PATH}byohost-status"), validate(rules::host_status))
-        .route(&format!("{PATH}bootstrapkubeconfig"), validate(rules::bootstrap_kubeconfig))
+        .merge(validate("byohost", rules::host, &metrics))
+        .merge(validate("byohost-status", rules::host_status, &metrics))
+        .merge(validate("bootstrapkubeconfig", rules::bootstrap_kubeconfig, &metrics))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .with_state(Arc::new(Judge::new(client)));
     let stop = CancellationToken::new();
@@ -94,29 +99,41 @@ async fn serve(stream: TcpStream, acceptor: TlsAcceptor, routes: Router, stop: C
     }
 }
 
-fn validate(rule: fn(&Request) -> Ruling) -> MethodRouter<Arc<Judge>> {
-    post(move |State(judge): State<Arc<Judge>>, request: axum::extract::Request| async move {
+fn validate(name: &'static str, rule: fn(&Request) -> Ruling, metrics: &Metrics) -> Router<Arc<Judge>> {
+    let meter = Arc::new(metrics.of(name));
+    let handler = move |State(judge): State<Arc<Judge>>, request: axum::extract::Request| async move {
+        let started = Instant::now();
         // A client that stops halfway must not keep its buffer for ever.
-        match timeout(PATIENCE, Bytes::from_request(request, &())).await {
+        let (outcome, response) = match timeout(PATIENCE, Bytes::from_request(request, &())).await {
             Ok(Ok(body)) => review(&judge, rule, &body).await,
-            Ok(Err(rejection)) => rejection.into_response(),
-            Err(_) => StatusCode::REQUEST_TIMEOUT.into_response(),
-        }
-    })
+            Ok(Err(rejection)) => (Outcome::Malformed, rejection.into_response()),
+            Err(_) => (Outcome::Malformed, StatusCode::REQUEST_TIMEOUT.into_response()),
+        };
+        meter.answered(outcome, started.elapsed());
+        response
+    };
+    Router::new().route(&format!("{PATH}{name}"), post(handler))
 }
 
-async fn review(judge: &Judge, rule: fn(&Request) -> Ruling, body: &[u8]) -> Response {
+async fn review(judge: &Judge, rule: fn(&Request) -> Ruling, body: &[u8]) -> (Outcome, Response) {
     #[derive(Deserialize)]
     struct Review {
         request: Request,
     }
     let request = match serde_json::from_slice(body) {
         Ok(Review { request }) => request,
-        Err(error) => return (StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}\n")).into_response(),
+        Err(error) => {
+            let complaint = format!("not an AdmissionReview: {error}\n");
+            return (Outcome::Malformed, (StatusCode::BAD_REQUEST, complaint).into_response());
+        }
     };
-    let response = match judge.settle(&request, rule(&request)).await {
-        Ok(()) => json!({"uid": request.uid, "allowed": true}),
-        Err(why) => json!({"uid": request.uid, "allowed": false, "status": {"code": 403, "message": printable(&why)}}),
+    let (outcome, response) = match judge.settle(&request, rule(&request)).await {
+        Ok(()) => (Outcome::Allowed, json!({"uid": request.uid, "allowed": true})),
+        Err(why) => {
+            let status = json!({"code": 403, "message": printable(&why)});
+            (Outcome::Denied, json!({"uid": request.uid, "allowed": false, "status": status}))
+        }
     };
-    Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})).into_response()
+    let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    (outcome, Json(review).into_response())
 }
