@@ -47,6 +47,8 @@ manager:
   allowCrossNamespaceHosts: false
   # 4 adds debug messages.
   verbosity: 0
+  # text or json (text).
+  loggingFormat: ""
   extraArgs: []
   extraEnv: []
 
@@ -67,3 +69,12 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap with the dashboard, for Grafana's sidecar.
+grafanaDashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

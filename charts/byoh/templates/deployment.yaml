@@ -47,6 +47,7 @@ spec:
             {{- $_ := set $flags "host-offline-after" .hostOfflineAfter }}
             {{- $_ := set $flags "release-timeout" .releaseTimeout }}
             {{- $_ := set $flags "allow-cross-namespace-hosts" .allowCrossNamespaceHosts }}
+            {{- $_ := set $flags "logging-format" .loggingFormat }}
             {{- range $flag, $value := $flags }}
             {{- if $value }}
             - {{ printf "--%s=%v" $flag $value | quote }}

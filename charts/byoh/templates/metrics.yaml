@@ -33,3 +33,28 @@ spec:
       interval: {{ . }}
       {{- end }}
 {{- end }}
+{{- if (.Values.prometheusRule).enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: byoh
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- merge (include "byoh.labels" . | fromYaml) (.Values.prometheusRule.labels | default dict) | toYaml | nindent 4 }}
+spec:
+  {{- .Files.Get "manifests/monitoring/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if (.Values.grafanaDashboard).enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: byoh-dashboard
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- merge (include "byoh.labels" . | fromYaml) (.Values.grafanaDashboard.labels | default dict) | toYaml | nindent 4 }}
+data:
+  byoh.json: |
+    {{- .Files.Get "manifests/monitoring/dashboard.json" | nindent 4 }}
+{{- end }}

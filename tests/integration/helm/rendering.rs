@@ -75,11 +75,13 @@ async fn each_value_reaches_its_place() -> Result<()> {
         "podAnnotations": {"note": "a: {{ b }}\n# c"},
         "manager": {
             "manualCSRApproval": true, "hostOfflineAfter": "2m", "releaseTimeout": "1h", "namespace": "fleet",
-            "watchFilter": "a", "allowCrossNamespaceHosts": true, "verbosity": 4,
+            "watchFilter": "a", "allowCrossNamespaceHosts": true, "verbosity": 4, "loggingFormat": "json",
             "extraArgs": ["--logtostderr"], "extraEnv": [{"name": "NO_PROXY", "value": "*"}],
         },
         "podDisruptionBudget": {"enabled": true, "maxUnavailable": "50%"},
         "serviceMonitor": {"enabled": true, "labels": {"release": "1"}},
+        "prometheusRule": {"enabled": true, "labels": {"release": "2"}},
+        "grafanaDashboard": {"enabled": true},
     });
     let in_pod = in_pod.as_object().into_iter().flatten();
     in_pod.clone().for_each(|(field, value)| values[field] = value.clone());
@@ -96,8 +98,8 @@ async fn each_value_reaches_its_place() -> Result<()> {
     let manager = &pod["spec"]["containers"][0];
     assert_eq!([&manager["image"], &manager["resources"]["limits"]["memory"]], ["registry.invalid/byoh:1.10", "1Gi"]);
     assert_eq!([&manager["env"][0]["value"], &manager["env"][2]["value"]], ["enable", "*"]);
-    let flags = "--leader-elect --allow-cross-namespace-hosts=true --host-offline-after=2m --namespace=fleet \
-                 --release-timeout=1h --v=4 --watch-filter=a --logtostderr";
+    let flags = "--leader-elect --allow-cross-namespace-hosts=true --host-offline-after=2m --logging-format=json \
+                 --namespace=fleet --release-timeout=1h --v=4 --watch-filter=a --logtostderr";
     assert_eq!(manager["args"], json!(Vec::from_iter(flags.split(' '))));
 
     let monitor = &all["ServiceMonitor byoh-controller-manager"];
@@ -115,6 +117,15 @@ async fn each_value_reaches_its_place() -> Result<()> {
     );
     assert_eq!(all["ClusterRoleBinding byoh-manager-rolebinding"]["subjects"][0]["namespace"], "123");
 
+    let shipped = |file: &str| std::fs::read_to_string(checkout("config/monitoring").join(file));
+    let (rule, dashboard) = (&all["PrometheusRule byoh"], &all["ConfigMap byoh-dashboard"]);
+    assert_eq!(rule["spec"], serde_saphyr::from_str::<Value>(&shipped("alerts.yaml")?)?);
+    assert_eq!(dashboard["data"]["byoh.json"], shipped("dashboard.json")?);
+    assert_eq!(
+        [&rule["metadata"]["labels"]["release"], &dashboard["metadata"]["labels"]["grafana_dashboard"]],
+        ["2", "1"]
+    );
+
     let digest = format!("sha256:{}", "0".repeat(64));
     let pinned = objects(template("byoh-system", &json!({"image": {"digest": digest}}))).await?;
     let image = &pinned[DEPLOYMENT]["spec"]["template"]["spec"]["containers"][0]["image"];
@@ -128,6 +139,8 @@ async fn the_schema_refuses_mistakes() -> Result<()> {
         (json!({"image": {"tag": 1.10}}), "/image/tag"),
         (json!({"certManager": {"enabled": "false"}}), "/certManager/enabled"),
         (json!({"manager": {"releaseTimeout": "90"}}), "/manager/releaseTimeout"),
+        (json!({"manager": {"loggingFormat": "JSON"}}), "/manager/loggingFormat"),
+        (json!({"prometheusRule": {"enabled": "no"}}), "/prometheusRule/enabled"),
     ] {
         let output = template("byoh-system", &values).await?;
         assert!(!output.status.success() && output.stderr.contains(field), "{values}: {}", output.stderr);
