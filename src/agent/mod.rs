@@ -12,6 +12,7 @@ mod host;
 mod install;
 mod journal;
 mod lock;
+mod metrics;
 mod plan;
 mod preflight;
 mod session;
@@ -60,7 +61,7 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     let shutdown = daemon::shutdown_signal()?;
     tracing::info!(version = crate::api::VERSION, "starting");
     // The default port is a popular one, and a host is worth more than its metrics.
-    if let Err(error) = flags.metrics_address.serve(daemon::metrics_routes(daemon::new_registry())).await {
+    if let Err(error) = flags.metrics_address.serve(daemon::metrics_routes(metrics::registry())).await {
         tracing::warn!(
             "serving no metrics on {}: {error}; choose another address with --metricsbindaddress",
             flags.metrics_address

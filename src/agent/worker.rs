@@ -14,6 +14,7 @@ use super::{
     flags::{Flags, system_hostname},
     host::{Facts, NodeNetwork, node},
     journal::{Journal, Record},
+    metrics,
     plan::{self, Found, Step},
     steps::Steps,
 };
@@ -62,6 +63,7 @@ fn carried(record: &Record, step: &str) -> Carried {
 }
 
 fn publish(progress: &watch::Sender<Option<Progress>>, new: Progress) {
+    metrics::progress(&new);
     progress.send_if_modified(|old| old.replace(new.clone()) != Some(new));
 }
 
@@ -122,7 +124,7 @@ impl Worker {
             tracing::info!(claim = claim.map(|claim| claim.holder.id.as_str()), "step: {step:?}");
             let superseded = superseded(self.assignment.clone(), assignment.clone(), step.clone());
             let outcome = tokio::select! {
-                outcome = self.perform(&step, assignment.as_ref()) => outcome,
+                outcome = metrics::timed(&step, self.perform(&step, assignment.as_ref())) => outcome,
                 () = superseded => Ok(()),
             };
             retry.obstacle = None;

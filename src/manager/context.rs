@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     cache::{Cache, Index},
+    census::Census,
     events::Events,
     flags::Flags,
     liveness::Liveness,
@@ -46,6 +47,7 @@ pub struct Context {
     pub workloads: Workloads,
     pub installers: Installers,
     pub events: Events,
+    pub census: Arc<Census>,
     /// Cancelled when this manager stops leading.
     pub term: CancellationToken,
 }
@@ -95,6 +97,7 @@ impl Context {
             workloads: Workloads::default(),
             installers: Installers::default(),
             events: Events::start(client.clone()),
+            census: Arc::default(),
             term: CancellationToken::new(),
             client,
             flags,

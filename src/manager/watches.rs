@@ -108,6 +108,7 @@ impl Cached for ByoHost {
     cached_whole_in!(hosts);
 
     fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
+        ctx.census.host_changed([old, new].map(|host| host.filter(|host| ctx.is_ours(*host))));
         pool::host_changed(ctx, key, new.filter(|host| ctx.is_ours(*host)));
         let [from, to] = [old, new].map(|host| {
             let claim = host?.spec.claim.as_ref().filter(|claim| claim.release.is_some())?;
@@ -125,6 +126,7 @@ impl Cached for ByoMachine {
     cached_whole_in!(byo_machines);
 
     fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
+        ctx.census.machine_changed([old, new].map(|machine| machine.filter(|machine| ctx.is_ours(*machine))));
         let [from, to] = [old, new].map(|machine| Some(key.beside(machine?.label(names::CLUSTER_NAME)?)));
         if from != to {
             ctx.caches.byo_machines_by_cluster.relocate(&key.name, from.as_ref(), to.as_ref());

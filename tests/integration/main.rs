@@ -40,6 +40,7 @@ mod install;
 mod isolation;
 mod lab;
 mod manager;
+mod monitoring;
 mod moving;
 mod networks;
 mod outage;
@@ -72,6 +73,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     isolation::tests,
     lab::tests,
     manager::tests,
+    monitoring::tests,
     moving::tests,
     networks::tests,
     outage::tests,

@@ -75,6 +75,7 @@ async fn a_standby_takes_over_when_the_leader_stops() -> Result<()> {
     until_logged(leader, "elected leader", 2).await?;
     standby.signal(Signal::SIGCONT)?;
     until_logged(&standby, "lost the leader's Lease", 1).await?;
+    crate::monitoring::until_standing_by(&standby).await?;
     site.machine("again", json!({}), &cloud_config(&[JOIN])).await?;
     site.until_running("again").await?;
     assert_eq!(standby.log().matches("Claimed ByoHost").count(), 0);

@@ -48,7 +48,7 @@ pub struct Credentials {
     pub client: Client,
     pub user: HostUser,
     pub expires: Timestamp,
-    renew_at: Timestamp,
+    pub renew_at: Timestamp,
     cluster: Cluster,
     auth: AuthInfo,
 }

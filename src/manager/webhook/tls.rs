@@ -17,7 +17,7 @@ use rustls::{
 
 /// Reads the files at each handshake. The API server keeps its connections, so those are rare.
 #[derive(Debug)]
-struct Reloading {
+pub struct Reloading {
     folder: PathBuf,
     provider: Arc<CryptoProvider>,
     last_good: Mutex<Arc<CertifiedKey>>,
@@ -29,26 +29,29 @@ fn load(folder: &Path, provider: &CryptoProvider) -> anyhow::Result<Arc<Certifie
     Ok(Arc::new(CertifiedKey::from_der(chain, key, provider).context("tls.crt and tls.key are not a pair")?))
 }
 
-impl ResolvesServerCert for Reloading {
-    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+impl Reloading {
+    pub fn current(&self) -> Arc<CertifiedKey> {
         match load(&self.folder, &self.provider) {
             Ok(current) => *self.last_good.lock() = current,
             Err(error) => tracing::warn!("keeping the previous webhook certificate: {error:#}"),
         }
-        Some(self.last_good.lock().clone())
+        self.last_good.lock().clone()
     }
 }
 
-pub fn config(folder: &Path) -> anyhow::Result<ServerConfig> {
+impl ResolvesServerCert for Reloading {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
+    }
+}
+
+pub fn config(folder: &Path) -> anyhow::Result<(ServerConfig, Arc<Reloading>)> {
     let provider = CryptoProvider::get_default().context("no TLS provider is installed")?.clone();
     let builder = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth();
     let first = load(folder, &provider)
         .with_context(|| format!("no usable webhook certificate in {}; see --webhook-cert-dir", folder.display()))?;
-    Ok(builder.with_cert_resolver(Arc::new(Reloading {
-        folder: folder.into(),
-        provider,
-        last_good: Mutex::new(first),
-    })))
+    let certificate = Arc::new(Reloading { folder: folder.into(), provider, last_good: Mutex::new(first) });
+    Ok((builder.with_cert_resolver(certificate.clone()), certificate))
 }
