@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     cache::{Cache, Index},
+    census::Census,
     events::Events,
     flags::Flags,
     legacy::links::Links,
@@ -48,6 +49,7 @@ pub struct Context {
     pub installers: Installers,
     pub events: Events,
     pub legacy: Links,
+    pub census: Arc<Census>,
     /// Cancelled when this manager stops leading.
     pub term: CancellationToken,
 }
@@ -101,6 +103,7 @@ impl Context {
             installers: Installers::default(),
             events: Events::start(client.clone()),
             legacy: Links::default(),
+            census: Arc::default(),
             term: CancellationToken::new(),
             client,
             flags,

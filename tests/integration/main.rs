@@ -41,6 +41,7 @@ mod isolation;
 mod lab;
 mod legacy;
 mod manager;
+mod monitoring;
 mod moving;
 mod networks;
 mod outage;
@@ -75,6 +76,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     lab::tests,
     legacy::tests,
     manager::tests,
+    monitoring::tests,
     moving::tests,
     networks::tests,
     outage::tests,
