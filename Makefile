@@ -70,8 +70,8 @@ release-check: tools release ## Install the release in each way that a new user 
 	@hack/release/tools.sh release-host
 	cargo test --workspace --locked --test integration -- --ignored --test-threads=1 release_check
 
-bench: tools build dist ## Measure how long an installation takes
-	@$(LAB) bench
+bench: tools dist ## Measure the release's programs against their goals; BENCH="--help" shows parts and sizes
+	@hack/release/bench.sh $(BENCH)
 
 demo: ## Build a real cluster from three lab hosts, and leave it running
 	@hack/tools.sh lab

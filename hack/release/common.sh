@@ -37,7 +37,7 @@ new_work_folder() {
 use_target() {
     [[ -d $(rustc --print target-libdir --target "$1") ]] || rustup target add "$1" ||
         die "Rust's standard library for $1 is missing; install Rust with rustup"
-    export CARGO_TARGET_DIR=$cache/release-target CARGO_INCREMENTAL=0
+    export CARGO_TARGET_DIR=${BYOH_RELEASE_TARGET_DIR:-$cache/release-target} CARGO_INCREMENTAL=0
     # With it, ring and all that depends on ring would be built again after each commit.
     unset SOURCE_DATE_EPOCH
     exec 8>"$CARGO_TARGET_DIR.lock"

@@ -3,6 +3,8 @@
 mod backoff;
 mod error;
 pub mod kubeconfig;
+mod lean;
+mod multiplexed;
 mod watch;
 
 use std::time::Duration;
@@ -10,6 +12,8 @@ use std::time::Duration;
 pub use backoff::Backoff;
 pub use error::{Diagnose, describe};
 use kube::{Client, Config, client::ClientBuilder};
+pub use lean::Lean;
+pub use multiplexed::connect_multiplexed;
 use tower::{BoxError, util::MapFutureLayer};
 pub use watch::watch;
 
@@ -17,6 +21,7 @@ use crate::api::core::{self, CoreVersion};
 
 /// How long any request may take to be answered.
 const DEADLINE: Duration = Duration::from_secs(15);
+const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
 /// The server ends a watch after 290 s, so a connection that is silent for longer is dead.
 const SILENCE: Duration = Duration::from_secs(310);
 
@@ -33,14 +38,17 @@ pub fn install_crypto() {
 /// A client whose requests all have a deadline and are sent once: retrying is up to the caller, who knows if it is
 /// safe.
 pub fn connect(mut config: Config) -> kube::Result<Client> {
-    config.connect_timeout = Some(Duration::from_secs(5));
+    config.connect_timeout = Some(TIME_TO_CONNECT);
     config.read_timeout = Some(SILENCE);
     config.default_retry = false;
     let deadline = MapFutureLayer::new(|response| async move {
-        let late = || BoxError::from(format!("no answer within {} s", DEADLINE.as_secs()));
         tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late()))
     });
     Ok(ClientBuilder::try_from(config)?.with_layer(&deadline).build())
+}
+
+fn late() -> BoxError {
+    format!("no answer within {} s", DEADLINE.as_secs()).into()
 }
 
 /// The newest version of Cluster API's kinds that the server has, or `None` if Cluster API is not installed.

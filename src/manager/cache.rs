@@ -11,7 +11,6 @@ use std::{
 use futures::StreamExt;
 use kube::{
     Api, Resource,
-    core::DeserializeGuard,
     runtime::watcher::{Config, Event},
 };
 use parking_lot::{Mutex, RwLock};
@@ -19,7 +18,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
 use super::{context::Context, queue::Key};
-use crate::client;
+use crate::client::{self, Lean};
 
 pub trait Cached: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static {
     type View: Serialize + DeserializeOwned;
@@ -105,12 +104,12 @@ impl<K: Cached> Cache<K> {
         }
     }
 
-    fn apply(ctx: &Context, event: Event<DeserializeGuard<K>>) {
+    fn apply(ctx: &Context, event: Event<Lean<K>>) {
         let entries = &K::cache(ctx).entries;
-        let put = |object: DeserializeGuard<K>, source| match object.0 {
+        let put = |object: Lean<K>, source| match object.0 {
             Ok(object) => Self::put(ctx, object, source),
-            Err(invalid) => {
-                let (namespace, name) = (invalid.metadata.namespace, invalid.metadata.name);
+            Err(metadata) => {
+                let (namespace, name) = (metadata.namespace, metadata.name);
                 tracing::warn!(namespace, name, "skipping a {} that cannot be decoded", std::any::type_name::<K>());
             }
         };
@@ -134,7 +133,7 @@ pub fn remember<K: Cached>(ctx: &Context, object: &K) {
 }
 
 /// Keeps a kind's cache filled from now on, and returns once it holds the first list.
-pub async fn follow<K: Cached>(ctx: &Arc<Context>, api: Api<DeserializeGuard<K>>, config: Config) {
+pub async fn follow<K: Cached>(ctx: &Arc<Context>, api: Api<Lean<K>>, config: Config) {
     let (filled, is_filled) = oneshot::channel();
     let (owner, ctx) = (ctx, ctx.clone());
     owner.spawn(async move {

@@ -11,7 +11,7 @@ use super::{
     cache::{Cached, remember},
     context::Context,
 };
-use crate::api::Object;
+use crate::{api::Object, client::Lean};
 
 pub const FIELD_MANAGER: &str = "byoh-controller-manager";
 
@@ -46,7 +46,7 @@ impl Context {
     }
 
     pub async fn patch<K: Writable>(&self, namespace: &str, name: &str, patch: Value) -> kube::Result<K> {
-        let written = self.api(namespace).patch(name, &params(), &Patch::Merge(patch)).await?;
+        let written = self.api::<Lean<K>>(namespace).patch(name, &params(), &Patch::Merge(patch)).await?.decoded()?;
         remember(self, &written);
         Ok(written)
     }
@@ -62,14 +62,14 @@ impl Context {
     }
 
     async fn patch_status<K: Writable>(&self, object: &K, patch: Value) -> kube::Result<()> {
-        let written: K = self.api(object.ns()).patch_status(object.name(), &params(), &Patch::Merge(patch)).await?;
-        remember(self, &written);
+        let api = self.api::<Lean<K>>(object.ns());
+        remember(self, &api.patch_status(object.name(), &params(), &Patch::Merge(patch)).await?.decoded()?);
         Ok(())
     }
 
     /// Reads past the cache.
     pub async fn live<K: Writable>(&self, namespace: &str, name: &str) -> kube::Result<Option<K>> {
-        let object = self.api(namespace).get_opt(name).await?;
+        let object = self.api::<Lean<K>>(namespace).get_opt(name).await?.map(Lean::decoded).transpose()?;
         object.iter().for_each(|object| remember(self, object));
         Ok(object)
     }

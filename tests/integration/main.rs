@@ -35,6 +35,7 @@ mod ctl;
 mod e2e;
 mod enrolment;
 mod helm;
+mod idle;
 mod in_pods;
 mod install;
 mod isolation;
@@ -67,6 +68,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     e2e::tests,
     enrolment::tests,
     helm::tests,
+    idle::tests,
     in_pods::tests,
     install::tests,
     isolation::tests,

@@ -75,7 +75,7 @@ impl Credentials {
         // Signers date a certificate five minutes back, which would make a short one due at once.
         let issued = begins.saturating_add(SignedDuration::from_mins(5))?.min(expires);
         let renew_at = issued.saturating_add(expires.duration_since(issued).mul_f64(0.6 + fastrand::f64() / 5.0))?;
-        Ok(Self { client: client::connect(config)?, user, expires, renew_at, cluster, auth })
+        Ok(Self { client: client::connect_multiplexed(config)?, user, expires, renew_at, cluster, auth })
     }
 
     pub async fn stored() -> anyhow::Result<Option<Self>> {

@@ -31,8 +31,8 @@ enum Command {
     Demo,
     /// Remove all that the demo made
     DemoDown,
-    /// Measure how long an installation takes
-    Bench,
+    /// Measure the programs beside this one, and fail if they miss a goal
+    Bench(bench::Settings),
     #[command(hide = true)]
     ServeDemo,
 }
@@ -52,9 +52,9 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Demo => tokio::runtime::Runtime::new()?.block_on(up()),
         Command::DemoDown => down().map(|()| println!("The demo is gone.")),
-        Command::Bench => {
+        Command::Bench(settings) => {
             byoh_lab::enter();
-            tokio::runtime::Runtime::new()?.block_on(bench::run())
+            tokio::runtime::Runtime::new()?.block_on(bench::run(settings))
         }
         Command::ServeDemo => {
             byoh_lab::enter();

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
 pub(super) const POLICY: &str = "\
@@ -25,6 +26,8 @@ pub struct Write {
     pub namespace: String,
     pub name: String,
     pub code: u64,
+    pub received: Timestamp,
+    pub answered: Timestamp,
 }
 
 pub(super) fn read(log: &Path) -> Result<Vec<Write>> {
@@ -44,5 +47,7 @@ fn parse(event: &Value) -> Write {
         namespace: text("/objectRef/namespace"),
         name: text("/objectRef/name"),
         code: event["responseStatus"]["code"].as_u64().unwrap_or_default(),
+        received: text("/requestReceivedTimestamp").parse().unwrap_or_default(),
+        answered: text("/stageTimestamp").parse().unwrap_or_default(),
     }
 }

@@ -49,7 +49,7 @@ pub struct Options {
 /// A management cluster. Its processes end when it is dropped.
 pub struct Management {
     manager: Controller,
-    _cluster_api: Vec<Controller>,
+    cluster_api: Vec<Controller>,
     _controller_manager: Daemon,
     clusterctl: Clusterctl,
     cluster: ControlPlane,
@@ -90,19 +90,17 @@ impl Management {
             anyhow::Ok(controller)
         }));
         let (cluster_api, manager) = futures::try_join!(cluster_api, start_manager(&cluster, &options, &[]))?;
-        Ok(Self {
-            manager,
-            _cluster_api: cluster_api,
-            _controller_manager: controller_manager,
-            clusterctl,
-            cluster,
-            options,
-        })
+        Ok(Self { manager, cluster_api, _controller_manager: controller_manager, clusterctl, cluster, options })
     }
 
     /// This provider's manager.
     pub fn manager(&self) -> &Controller {
         &self.manager
+    }
+
+    /// Cluster API's three managers.
+    pub fn cluster_api(&self) -> &[Controller] {
+        &self.cluster_api
     }
 
     /// Starts one more replica of the manager. It stays an endpoint of the webhooks' Service even when it is stopped.

@@ -1,15 +1,17 @@
-//! `make bench`.
+//! The built-in installer on a bare host.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use byoh_lab::{KUBERNETES, Management, Options, RealHost, Workload, eventually};
 
+use super::table::{Row, Table, time};
+
 const WARM_ROUNDS: usize = 5;
 const WARM_TARGET: Duration = Duration::from_secs(5);
 
 /// Claims one bare host again and again. Its first installation fills the cache.
-pub async fn run() -> Result<()> {
+pub async fn run(table: &mut Table) -> Result<()> {
     let management = Management::start(Options::default()).await?;
     let host = RealHost::boot_bare("host").await?;
     host.enrol(&management.bootstrap_kubeconfig("default").await?, "default", &[]).await?;
@@ -27,12 +29,10 @@ pub async fn run() -> Result<()> {
 
     let cold = times.remove(0);
     times.sort();
-    let (fastest, median, slowest) = (times[0], times[WARM_ROUNDS / 2], times[WARM_ROUNDS - 1]);
-    let build = if cfg!(debug_assertions) { "debug" } else { "release" };
-    println!("Installing Kubernetes {KUBERNETES} and containerd on a bare host ({build} build)");
-    println!("  empty cache  {cold:.1?}, from a mirror on this machine");
-    println!("  warm cache   {median:.1?}, the median of {WARM_ROUNDS} ({fastest:.1?} to {slowest:.1?})");
-    ensure!(median < WARM_TARGET, "with a warm cache it should take under {WARM_TARGET:?}");
+    let median = times[WARM_ROUNDS / 2];
+    table.add(Row::new(format!("Installing Kubernetes {KUBERNETES} from a mirror on this machine"), time(cold)));
+    let goal = format!("under {}", time(WARM_TARGET));
+    table.add(Row::new("Installing it from the cache, the median", time(median)).goal(goal, median < WARM_TARGET));
     Ok(())
 }
 

@@ -1,0 +1,64 @@
+//! A client whose watch and requests share one HTTP/2 connection, for programs that run by the thousand.
+
+use std::{sync::Arc, time::Duration};
+
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt},
+};
+use parking_lot::Mutex;
+use tower::{BoxError, ServiceBuilder};
+
+use super::{DEADLINE, TIME_TO_CONNECT, connect, late};
+
+/// Longer than the usual time between heartbeats, so a healthy connection carries no pings.
+const PING_AFTER: Duration = Duration::from_secs(45);
+
+/// Like [`connect`], which it falls back on behind a proxy. A server that lacks HTTP/2 gets HTTP/1.1.
+pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
+    if config.proxy_url.is_some() {
+        return connect(config);
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(TIME_TO_CONNECT));
+    let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+    if let Some(name) = config.tls_server_name.clone() {
+        let name = name.try_into().map_err(|error| kube::Error::Service(Box::new(error)))?;
+        tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name));
+    }
+    let connector = tls.enable_all_versions().wrap_connector(tcp);
+    let new_pool = move || {
+        legacy::Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_idle_timeout(None)
+            .http2_keep_alive_interval(PING_AFTER)
+            .http2_keep_alive_timeout(DEADLINE)
+            .build::<_, Body>(connector.clone())
+    };
+
+    let pool = Arc::new(Mutex::new(new_pool()));
+    let send = move |request| {
+        let (response, pool, new_pool) = (pool.lock().request(request), pool.clone(), new_pool.clone());
+        async move {
+            let Ok(response) = tokio::time::timeout(DEADLINE, response).await else {
+                // The connection may be dead, and would take every retry with it.
+                *pool.lock() = new_pool();
+                return Err(late());
+            };
+            response.map_err(BoxError::from)
+        }
+    };
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .service_fn(send);
+    Ok(Client::new(service, config.default_namespace))
+}

@@ -1,0 +1,64 @@
+//! `make bench`. Each part has a management cluster of its own; `docs/performance.md` gives the method.
+
+mod agent;
+mod burst;
+mod fleet;
+mod heartbeat;
+mod install;
+mod latency;
+mod site;
+mod table;
+mod usage;
+mod webhook;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum, value_parser};
+
+use self::table::Table;
+
+#[derive(Args)]
+pub struct Settings {
+    /// The parts to run; by default all
+    parts: Vec<Part>,
+    /// How many machines claim as many hosts in the burst
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(10..=100_000))]
+    claims: u32,
+    /// The size of the fleet. Half of it gets machines
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(500..=100_000))]
+    hosts: u32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Part {
+    /// Many machines claim hosts at once
+    Burst,
+    /// Memory, single claims and heartbeats, as one namespace fills with hosts
+    Fleet,
+    /// The admission webhook under load
+    Webhook,
+    /// An idle agent
+    Agent,
+    /// The built-in installer
+    Install,
+}
+
+pub async fn run(settings: Settings) -> Result<()> {
+    let parts = if settings.parts.is_empty() { Part::value_variants() } else { &settings.parts };
+    let (mut table, start, machine) = (Table::default(), Instant::now(), usage::machine()?);
+    for part in parts {
+        let ran = match part {
+            Part::Burst => burst::run(&mut table, settings.claims).await,
+            Part::Fleet => fleet::run(&mut table, settings.hosts).await,
+            Part::Webhook => webhook::run(&mut table).await,
+            Part::Agent => agent::run(&mut table).await,
+            Part::Install => install::run(&mut table).await,
+        };
+        ran.with_context(|| format!("measuring {part:?}"))?;
+    }
+    let build = if cfg!(debug_assertions) { "debug" } else { "release" };
+    println!("\n{table}\nMeasured on a {build} build in {} s, on {machine}.", start.elapsed().as_secs());
+    ensure!(table.missed().is_empty(), "goals were missed:\n  {}", table.missed().join("\n  "));
+    Ok(())
+}
