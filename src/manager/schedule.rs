@@ -23,8 +23,7 @@ use super::host::metadata;
 use crate::api::{
     Object,
     host::ByoHost,
-    legacy,
-    names,
+    legacy, names,
     preflight::{self, Check, Scope},
     reason::Reason,
 };
@@ -194,7 +193,8 @@ impl Candidate {
             .then_some(Unfit::Zone)
             .or(other_architecture.then_some(Unfit::Architecture))
             .or(too_small.min())
-            .or(((self.needs_installer || cannot_install) && wishes.installer_ref.is_none()).then_some(Unfit::NoInstaller))
+            .or(((self.needs_installer || cannot_install) && wishes.installer_ref.is_none())
+                .then_some(Unfit::NoInstaller))
             .or(cannot_install.then_some(Unfit::GoAgent))
             .or_else(|| self.limits.iter().find(|(_, scope)| scope.covers(purpose)).map(|it| Unfit::Preflight(it.0)))
     }

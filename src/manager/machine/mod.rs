@@ -98,7 +98,8 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key, durations: Arc<Durations>) -
 }
 
 fn holds_a_host(ctx: &Context, byo: &ByoMachine) -> bool {
-    let host = byo.spec.pick.as_ref().and_then(|pick| ctx.caches.hosts.get(&Key::new(byo.host_namespace(), &pick.host)));
+    let host =
+        byo.spec.pick.as_ref().and_then(|pick| ctx.caches.hosts.get(&Key::new(byo.host_namespace(), &pick.host)));
     host.is_some_and(|host| byo.claim_on(&host).is_some())
 }
 

@@ -257,7 +257,8 @@ fn a_burst_that_no_index_serves_passes_over_each_host_once() {
 
 #[test]
 fn a_go_agent_is_taken_last_and_never_for_the_built_in_installer() {
-    let go = |name, installs| Candidate { go_agent: Some(GoAgent { installs }), capacity: [0; 3], ..labelled(name, &[]) };
+    let go =
+        |name, installs| Candidate { go_agent: Some(GoAgent { installs }), capacity: [0; 3], ..labelled(name, &[]) };
     let mut line = line([go("a-installs", true), go("b-skips", false), labelled("c-ours", &[])]);
     line.set_online("b-skips", false);
     let built_in = demand(json!({"installerRef": {"kind": "K8sInstallerConfigTemplate"}}), json!({}));
