@@ -71,10 +71,15 @@ pub fn has_released(host: &ByoHost) -> bool {
 
 /// Whether a cleanup now would leave a node running: the agent resets only if it believes that it has installed.
 pub fn would_skip_reset(host: &ByoHost) -> bool {
+    needs_reset(host) && !says(host, COMPONENTS_INSTALLED)
+}
+
+/// Whether the host was made a node, and has not said since that it is none.
+pub fn needs_reset(host: &ByoHost) -> bool {
     let was_reset = |release: bool| release && denies(host, NODE_BOOTSTRAPPED, Reason::K8sNodeAbsent);
     let claim_made_node =
         host.spec.claim.as_ref().is_some_and(|it| it.bootstrapped && !was_reset(it.release.is_some()));
-    (says(host, NODE_BOOTSTRAPPED) || claim_made_node) && !says(host, COMPONENTS_INSTALLED)
+    says(host, NODE_BOOTSTRAPPED) || claim_made_node
 }
 
 /// Whether the agent is known to run without `--skip-installation`, which it does not report.

@@ -34,7 +34,7 @@ fn changed<'a>(old: &'a Value, new: &'a Value) -> impl Iterator<Item = &'a str> 
 pub fn host(request: &Request) -> Result<(), String> {
     let (old, new) = own_host(request)?;
     let is_cleanup = old.annotation(names::UNREGISTERING).is_some() && new.annotation(names::UNREGISTERING).is_none();
-    if is_cleanup && legacy::would_skip_reset(&old) {
+    if is_cleanup && legacy::needs_reset(&old) {
         return Err(NOT_RESET.into());
     }
     // Only this host ever runs the script.
@@ -88,5 +88,8 @@ pub fn host_status(request: &Request) -> Result<(), String> {
         return Err(format!("v0.5.0's agent may not make this change to status.{field}"));
     }
     let says_reset = |host: &ByoHost| legacy::denies(host, NODE_BOOTSTRAPPED, Reason::K8sNodeAbsent);
-    if says_reset(&new) && !says_reset(&old) && legacy::would_skip_reset(&old) { Err(NOT_RESET.into()) } else { Ok(()) }
+    // Only a pass that read this condition resets, and takes it back. One that began before it was set does neither.
+    let did_reset = legacy::says(&old, COMPONENTS_INSTALLED) && !legacy::says(&new, COMPONENTS_INSTALLED);
+    let skipped_reset = says_reset(&new) && !says_reset(&old) && legacy::needs_reset(&old) && !did_reset;
+    if skipped_reset { Err(NOT_RESET.into()) } else { Ok(()) }
 }

@@ -139,12 +139,8 @@ async fn a_release_in_the_middle_of_its_bootstrap_still_resets() -> Result<()> {
     mark(&mut ordered, BOOTSTRAPPED, None);
     let mut skipped = ordered.clone();
     mark(&mut skipped, BOOTSTRAPPED, Some("K8sNodeAbsent"));
-    site.patch(
-        "ByoHost",
-        &agent.name,
-        json!({"metadata": {"annotations": {"clusterctl.cluster.x-k8s.io/delete-for-move": ""}}}),
-    )
-    .await?;
+    let held_off = |value| json!({"metadata": {"annotations": {"clusterctl.cluster.x-k8s.io/delete-for-move": value}}});
+    site.patch("ByoHost", &agent.name, held_off(json!(""))).await?;
     site.patch_status("ByoHost", &agent.name, json!({"conditions": ordered["status"]["conditions"]})).await?;
     agent.pass().await.expect_err("the cleanup is refused");
     let host = site.get("ByoHost", &agent.name).await?;
@@ -155,12 +151,13 @@ async fn a_release_in_the_middle_of_its_bootstrap_still_resets() -> Result<()> {
     let refusal = agent.write_conditions(&ordered, &skipped).await.expect_err("and so is its report");
     assert!(format!("{refusal:#}").contains("skipped `kubeadm reset`"), "{refusal:#}");
 
-    site.patch(
-        "ByoHost",
-        &agent.name,
-        json!({"metadata": {"annotations": {"clusterctl.cluster.x-k8s.io/delete-for-move": null}}}),
-    )
-    .await?;
+    // Nor does it get through once the manager has set the condition behind its back.
+    let (before, after, _) = agent.work().await?;
+    site.patch("ByoHost", &agent.name, held_off(Value::Null)).await?;
+    let is_set = |host: &Value| condition(host, INSTALLED)["status"] == "True";
+    site.until("ByoHost", &agent.name, "has the condition that makes it reset", is_set).await?;
+    agent.write_conditions(&before, &after).await.expect_err("the report is out of date");
+    agent.write_spec(&before, &after).await.expect_err("and so is the cleanup");
     agent.until_phase("Available").await?;
     assert_eq!(*agent.ran.borrow(), ["join", "reset"]);
     Ok(())

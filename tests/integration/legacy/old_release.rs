@@ -97,6 +97,11 @@ impl Repository {
     pub fn new(crds: Crds) -> Result<Self> {
         let repository = Self(scratch("repository")?.join("infrastructure-byoh"));
         repository.publish("v0.5.0", |ours| old_components(&ours, crds))?;
+        // clusterctl looks for the newest series that this names.
+        let series = [json!({"major": 0, "minor": 5, "contract": "v1beta1"})];
+        let metadata =
+            json!({"apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3", "kind": "Metadata", "releaseSeries": series});
+        fs::write(repository.0.join("v0.5.0/metadata.yaml"), metadata.to_string())?;
         Ok(repository)
     }
 
