@@ -62,7 +62,9 @@ fn is_from(request: &CertificateSigningRequest, group: &str) -> bool {
 }
 
 pub fn open_request(request: &CertificateSigningRequest) -> Option<OpenRequest> {
-    let closed = ["Denied", "Failed", RECORDED_CONDITION].iter().any(|end| request_condition(request, end).is_some());
+    let approval = request_condition(request, "Approved").and_then(|approved| approved.reason.as_deref());
+    let closed = approval == Some(legacy::APPROVAL_REASON)
+        || ["Denied", "Failed", RECORDED_CONDITION].iter().any(|end| request_condition(request, end).is_some());
     (!closed && [TOKEN_GROUP, AGENT_GROUP, legacy::GROUP].iter().any(|group| is_from(request, group))).then(|| {
         OpenRequest {
             version: request.metadata.resource_version.clone(),
@@ -263,6 +265,16 @@ mod tests {
     use serde_json::{Value, from_value};
 
     use super::*;
+
+    #[test]
+    fn what_the_old_manager_approved_needs_nothing_more() {
+        let is_open = |reason: &str| {
+            let spec = json!({"groups": [TOKEN_GROUP], "request": "", "signerName": ""});
+            let status = json!({"conditions": [{"type": "Approved", "status": "True", "reason": reason}]});
+            open_request(&from_value(json!({"spec": spec, "status": status})).unwrap()).is_some()
+        };
+        assert!(is_open("KubectlApprove") && !is_open("Approved by ByoAdmission Controller"));
+    }
 
     #[test]
     fn who_is_approved_without_a_person() {

@@ -21,6 +21,8 @@ use super::{
 
 /// The group of Go agents.
 pub const GROUP: &str = "byoh:hosts";
+/// The reason with which v0.5.0's manager approved their certificate requests.
+pub const APPROVAL_REASON: &str = "Approved by ByoAdmission Controller";
 /// The ClusterRoles by which v0.5.0 let that group change every host and read every Secret.
 pub const CLUSTER_ROLES: [&str; 2] = ["byoh-byohost-editor-role", "byoh-secret-reader-clusterrole"];
 /// The annotations that a Go agent removes when it has cleaned up, and the labels.

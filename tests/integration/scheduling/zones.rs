@@ -18,9 +18,9 @@ tests![three_control_planes_land_in_three_racks, a_chosen_label_makes_the_domain
 async fn create_control_plane(site: &Site<'_>) -> Result<()> {
     let (management, version) = (site.management, format!("--kubernetes-version=v{KUBERNETES}"));
     let credentials = management.issue_certificate(&["etcd.invalid"])?;
-    for name in ["etcd", "apiserver-etcd-client"] {
+    let client = json!({"tls.crt": credentials.certificate, "tls.key": credentials.key});
+    for (name, data) in [("etcd", json!({"tls.crt": credentials.certificate})), ("apiserver-etcd-client", client)] {
         let labels = json!({"cluster.x-k8s.io/cluster-name": CLUSTER});
-        let data = json!({"tls.crt": credentials.certificate, "tls.key": credentials.key});
         let secret = json!({"metadata": {"labels": labels}, "stringData": data});
         site.apply("Secret", &format!("{CLUSTER}-{name}"), secret).await?;
     }

@@ -7,8 +7,9 @@ use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
-use kube::api::{DeleteParams, DynamicObject, ListParams};
+use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -19,6 +20,8 @@ use crate::kubernetes::{api, apply, each, is, text};
 use crate::network::{self, Port, http_get};
 use crate::process::{Daemon, log_path};
 use crate::{eventually, paths};
+
+const INJECT_FROM: &str = "cert-manager.io/inject-ca-from";
 
 /// One replica of a provider's manager. It has an address of its own, so it listens on its Deployment's ports.
 pub struct Controller {
@@ -197,6 +200,19 @@ pub(super) async fn stand_in_for_cert_manager(cluster: &ControlPlane) -> Result<
     Ok(())
 }
 
+/// Cluster API v1.4 gives its CRDs a `caBundle` that is no certificate, for cert-manager to replace.
+pub(super) async fn inject_authority(cluster: &ControlPlane) -> Result<()> {
+    let definitions = api(&cluster.client, "apiextensions.k8s.io/v1", "CustomResourceDefinition", None);
+    let bundle = ByteString(cluster.authority.credentials().certificate.into_bytes());
+    let patch = Patch::Merge(json!({"spec": {"conversion": {"webhook": {"clientConfig": {"caBundle": bundle}}}}}));
+    for definition in definitions.list(&ListParams::default()).await? {
+        if definition.annotations().contains_key(INJECT_FROM) {
+            definitions.patch(&definition.name_any(), &PatchParams::default(), &patch).await?;
+        }
+    }
+    Ok(())
+}
+
 async fn components(
     cluster: &ControlPlane,
     provider: &str,
@@ -243,8 +259,8 @@ async fn certificate_names(cluster: &ControlPlane, provider: &str, pod: &Value) 
     let reference = format!("{}/{}", certificate.namespace().unwrap_or_default(), certificate.name_any());
     for kind in ["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"] {
         for webhooks in components(cluster, provider, "admissionregistration.k8s.io/v1", kind).await? {
-            let injected = webhooks.annotations().get("cert-manager.io/inject-ca-from") == Some(&reference);
-            ensure!(injected, "{} lacks cert-manager.io/inject-ca-from: {reference}", webhooks.name_any());
+            let injected = webhooks.annotations().get(INJECT_FROM) == Some(&reference);
+            ensure!(injected, "{} lacks {INJECT_FROM}: {reference}", webhooks.name_any());
         }
     }
     Ok(each(&spec["dnsNames"]).map(|name| text(name).to_owned()).collect())

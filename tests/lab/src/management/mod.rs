@@ -76,6 +76,9 @@ impl Management {
         let target = options.target_namespace.iter().map(|namespace| format!("--target-namespace={namespace}"));
         let ours = options.helm_install.is_empty().then_some("--infrastructure=byoh");
         clusterctl.run(&["init"]).args(ours).args(target).ok().await?;
+        if cluster.is_oldest() {
+            controller::inject_authority(&cluster).await?;
+        }
         if ours.is_none() {
             crate::helm(&["install"]).args(&options.helm_install).env("KUBECONFIG", &cluster.kubeconfig).ok().await?;
         }
