@@ -13,8 +13,8 @@ imagePullSecrets: []
 replicas: 1
 resources:
   requests:
-    cpu: 50m
-    memory: 64Mi
+    cpu: 100m
+    memory: 128Mi
   limits:
     memory: 512Mi
 

@@ -66,8 +66,8 @@ spec:
               port: healthz
           resources:
             requests:
-              cpu: 50m
-              memory: 64Mi
+              cpu: 100m
+              memory: 128Mi
             limits:
               memory: 512Mi
           securityContext:

@@ -21,12 +21,23 @@ impl<K> Lean<K> {
 
 impl<'de, K: DeserializeOwned> Deserialize<'de> for Lean<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let object = Part::Object.deserialize(deserializer)?;
+        let object = object(deserializer)?;
         Ok(Self(match K::deserialize(&object) {
             Ok(object) => Ok(object),
             Err(_) => Err(Deserialize::deserialize(&object["metadata"]).map_err(Error::custom)?),
         }))
     }
+}
+
+/// For a field that holds any object as JSON, or null.
+pub fn without_managed_fields<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    #[derive(Deserialize)]
+    struct Present(#[serde(deserialize_with = "object")] Value);
+    Ok(Option::deserialize(deserializer)?.map_or(Value::Null, |Present(object)| object))
+}
+
+fn object<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    Part::Object.deserialize(deserializer)
 }
 
 #[derive(Clone, Copy)]

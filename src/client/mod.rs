@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use backoff::Backoff;
 pub use error::{Diagnose, describe};
 use kube::{Client, Config, client::ClientBuilder};
-pub use lean::Lean;
+pub use lean::{Lean, without_managed_fields};
 pub use multiplexed::connect_multiplexed;
 use tower::{BoxError, util::MapFutureLayer};
 pub use watch::watch;

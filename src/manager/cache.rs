@@ -78,6 +78,15 @@ impl<K: Cached> Cache<K> {
         let key = Key::of(&object);
         let uid = digest(&object.meta().uid);
         let version = object.meta().resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0);
+        // The watch repeats each of our own writes.
+        if source == Source::Watch
+            && let Some(known) = K::cache(ctx).entries.write().get_mut(&key)
+            && (known.uid, known.version) == (uid, version)
+            && version != 0
+        {
+            known.listed = true;
+            return;
+        }
         let view = object.view();
         let Ok(json) = serde_json::to_vec(&view) else { return };
 

@@ -1,5 +1,6 @@
 //! Kubernetes events. They are sent in the background, and losing one fails nothing.
 
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{Event, EventSource},
@@ -15,6 +16,8 @@ use crate::{
 };
 
 const BACKLOG: usize = 1000;
+/// Enough to keep up with the workers in a burst of claims.
+const AT_ONCE: usize = 4;
 
 pub struct Events(mpsc::Sender<Box<Event>>);
 
@@ -22,12 +25,15 @@ impl Events {
     pub fn start(client: Client) -> Self {
         let (sender, mut events) = mpsc::channel::<Box<Event>>(BACKLOG);
         tokio::spawn(async move {
-            while let Some(event) = events.recv().await {
+            let create = |event: Box<Event>| {
                 let api = Api::<Event>::namespaced(client.clone(), event.ns());
-                if let Err(error) = api.create(&PostParams::default(), &event).await {
-                    tracing::debug!("an event was lost: {}", describe(&error));
+                async move {
+                    if let Err(error) = api.create(&PostParams::default(), &event).await {
+                        tracing::debug!("an event was lost: {}", describe(&error));
+                    }
                 }
-            }
+            };
+            stream::poll_fn(|waker| events.poll_recv(waker)).for_each_concurrent(AT_ONCE, create).await;
         });
         Self(sender)
     }

@@ -81,6 +81,10 @@ pub fn host_is_leaving(ctx: &Context, host: &Key) {
     change(ctx, &host.namespace, |line| line.set_leaving(&host.name));
 }
 
+pub fn is_being_taken(ctx: &Context, host: &Key) -> bool {
+    ctx.pool.lines.lock().get(&host.namespace).is_some_and(|line| line.is_being_taken(&host.name))
+}
+
 pub fn is_online(ctx: &Context, host: &Key) -> bool {
     ctx.liveness.of(host) == Presence::Online
 }

@@ -25,6 +25,7 @@ use super::{
     machine::placement,
     pool,
     queue::Key,
+    workload,
 };
 use crate::api::{
     Object,
@@ -63,6 +64,7 @@ pub async fn start(ctx: &Arc<Context>) {
     );
     placement::line_up(ctx);
     ctx.spawn(pool::tend(ctx.clone()));
+    ctx.spawn(workload::end_idle_watches(ctx.clone()));
 }
 
 pub async fn notice_silent_hosts(ctx: &Context) {
@@ -230,6 +232,9 @@ impl Cached for Cluster {
     fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
         if let Some(cluster) = new.or(old) {
             ctx.queues.clusters.add(key.beside(&cluster.spec.infrastructure_ref.name));
+        }
+        if new.is_none() {
+            workload::cluster_is_gone(ctx, key);
         }
         if old.is_some_and(Cluster::is_paused) && !new.is_some_and(Cluster::is_paused) {
             let templates = ctx.caches.templates.keys().into_iter();

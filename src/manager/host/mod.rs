@@ -12,6 +12,7 @@ use super::{
     context::Context,
     legacy,
     machine::{Live, release},
+    pool,
     queue::{Key, Pass},
 };
 use crate::{
@@ -25,6 +26,8 @@ use crate::{
     },
     client::{Diagnose, describe},
 };
+
+const TIME_TO_CLAIM: Duration = Duration::from_secs(1);
 
 pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     let Some(mut host) = ctx.caches.hosts.get(&key) else { return access::revoke(&ctx, &key).await.map(|()| None) };
@@ -57,6 +60,9 @@ pub async fn reconcile(ctx: Arc<Context>, key: Key) -> Pass {
     // A Go agent keeps its memory in the same list of conditions, which a late write would erase.
     if host.is_legacy() {
         ctx.update_status(&host, &updated).await?
+    } else if written.is_ok() && updated != host && pool::is_being_taken(&ctx, &key) {
+        // The claim is conditional on this version of the host, and brings a status of its own.
+        return Ok(Some(TIME_TO_CLAIM));
     } else {
         ctx.merge_status(&host, &updated).await?
     }

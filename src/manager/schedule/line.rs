@@ -117,6 +117,12 @@ impl Line {
         self.answer(&machine)
     }
 
+    /// Whether a machine has been told to take this host.
+    pub fn is_being_taken(&self, host: &str) -> bool {
+        let is_free = |host: &Candidate| host.excluded.is_none() && host.online;
+        self.machine_by_host.contains_key(host) && self.hosts.get(host).is_some_and(is_free)
+    }
+
     pub fn leave(&mut self, machine: &str) {
         if let Some(host) = self.take_out(machine) {
             self.pass_on(&host);

@@ -198,6 +198,21 @@ fn a_released_host_is_kept_for_a_while_for_a_successor_that_does_not_exist_yet()
 }
 
 #[test]
+fn a_host_is_being_taken_only_while_it_is_free_and_promised() {
+    let host = labelled("a", &[]);
+    let mut line = line([host.clone()]);
+    assert!(!line.is_being_taken("a"));
+    assert_eq!(ask(&mut line, "m", &demand(json!({"hostReuse": "Wait"}), json!({}))), "take a");
+    assert!(line.is_being_taken("a"));
+    line.set_online("a", false);
+    assert!(!line.is_being_taken("a"));
+    put(&mut line, host);
+    assert!(line.is_being_taken("a"));
+    line.leave("m");
+    assert!(!line.is_being_taken("a"));
+}
+
+#[test]
 fn tallies_are_renewed_a_few_at_a_time_and_only_by_a_round() {
     let (host, anyone) = (labelled("h", &[]), demand(json!({}), json!({})));
     let mut line = line([in_state(Unfit::Claimed, &host)]);

@@ -50,7 +50,7 @@ pub fn host(request: &Request) -> Result<(), String> {
         let is_allowed = |key: &&str| match (map, *key) {
             ("/spec", "uninstallationScript") if stores_script => true,
             // The server's own, and the two maps that are judged key by key.
-            ("/metadata", "generation" | "managedFields" | "labels" | "annotations") => true,
+            ("/metadata", "generation" | "labels" | "annotations") => true,
             _ => is_cleanup && removable.contains(key) && after[key].is_null(),
         };
         if let Some(key) = changed(before, after).find(|key| !is_allowed(key)) {

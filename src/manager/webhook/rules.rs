@@ -7,8 +7,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::go_agent;
-use crate::api::{
-    Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP, legacy, names,
+use crate::{
+    api::{Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP, legacy, names},
+    client::without_managed_fields,
 };
 
 #[derive(Debug, Default, Deserialize)]
@@ -17,7 +18,9 @@ pub struct Request {
     pub uid: String,
     pub namespace: String,
     pub user_info: UserInfo,
+    #[serde(deserialize_with = "without_managed_fields")]
     pub(super) object: Value,
+    #[serde(deserialize_with = "without_managed_fields")]
     pub(super) old_object: Value,
 }
 

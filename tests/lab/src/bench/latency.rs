@@ -49,6 +49,8 @@ pub async fn run(table: &mut Table, site: &Site, hosts: u32) -> Result<()> {
         floor.push(two_patches(site, round).await?);
     }
     let floor = format!("{}: two patches in a row", time(percentile(&floor, 50)));
+    let first = format!("The first claim of a new manager among {} hosts, which connects to the cluster", count(hosts));
+    table.add(Row::new(first, time(new[0])));
     for (what, times) in [("A new machine", new), ("A freed host", freed)] {
         let (work, median) =
             (format!("{what} to its claim among {} hosts, the median", count(hosts)), percentile(&times, 50));

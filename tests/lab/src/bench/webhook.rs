@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use futures::future::try_join_all;
 use kube::Client;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -15,6 +16,7 @@ use super::usage::Process;
 const PATH: &str = "/validate-infrastructure-cluster-x-k8s-io-v1beta1-byohost";
 const PER_SECOND: u32 = 1000;
 const REQUESTS: u32 = 10 * PER_SECOND;
+const CONNECTIONS: usize = 25;
 const GOAL: Duration = Duration::from_millis(2);
 
 pub async fn run(table: &mut Table) -> Result<()> {
@@ -24,10 +26,11 @@ pub async fn run(table: &mut Table) -> Result<()> {
     let kubeconfig = site.management.kubeconfig_for("caller", None)?.replace(site.management.server(), &address);
     let client = byoh_lab::client(&kubeconfig).await?;
 
-    let floor = offer(REQUESTS, || ask_for_nothing(client.clone())).await?;
     let ask = || ask(client.clone(), review.clone());
     // The API server has its connections open, too.
+    try_join_all((0..CONNECTIONS).map(|_| ask())).await?;
     offer(PER_SECOND, ask).await?;
+    let floor = offer(REQUESTS, || ask_for_nothing(client.clone())).await?;
     let cpu = Process::manager()?.cpu()?;
     let slow = percentile(&offer(REQUESTS, ask).await?, 99);
     let cpu = (Process::manager()?.cpu()? - cpu) / REQUESTS;

@@ -1,6 +1,8 @@
-//! The Nodes of workload clusters, watched for as long as a machine needs them.
+//! The Nodes of workload clusters, watched for as long as a machine needs them, and a little longer.
 //!
 //! Every request to a workload cluster runs in a task of its own, so one that is unreachable holds up no reconciler.
+
+mod node;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -9,103 +11,29 @@ use std::{
 };
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{self, NodeAddress, Secret};
+use k8s_openapi::api::core::v1::{self, Secret};
 use kube::{
     Api,
     api::{DeleteParams, Patch, Preconditions},
-    core::{ApiResource, Object as Partial},
+    core::ApiResource,
     runtime::watcher::{self, Event},
 };
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::json;
-use tokio::{sync::Semaphore, task::AbortHandle};
+use tokio::{sync::Semaphore, task::AbortHandle, time::Instant};
 
+use self::node::NodeObject;
+pub use self::node::{HostSigns, Node};
 use super::{context::Context, queue::Key, writes::params};
 use crate::{
-    api::{Object, condition::Verdict, host::ByoHost, names, reason::Reason},
+    api::{Object, condition::Verdict, names, reason::Reason},
     client::{self, Backoff, Diagnose, describe, kubeconfig},
 };
 
 const WRITES_AT_ONCE: usize = 4;
 const WRITE_RETRY: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct NodeSpec {
-    #[serde(rename = "providerID")]
-    provider_id: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct NodeStatus {
-    addresses: Vec<NodeAddress>,
-    node_info: NodeInfo,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct NodeInfo {
-    #[serde(rename = "machineID")]
-    machine_id: String,
-}
-
-type NodeObject = Partial<NodeSpec, NodeStatus>;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Node {
-    pub name: String,
-    pub provider_id: String,
-    /// The labels that we copied from its host.
-    pub host_labels: BTreeMap<String, String>,
-    uid: Option<String>,
-    machine_id: String,
-    addresses: Vec<String>,
-}
-
-impl From<NodeObject> for Node {
-    fn from(object: NodeObject) -> Self {
-        let copied = object.annotation(names::HOST_LABELS).and_then(|json| serde_json::from_str(json).ok());
-        let status = object.status.unwrap_or_default();
-        Self {
-            host_labels: copied.unwrap_or_default(),
-            name: object.metadata.name.unwrap_or_default(),
-            provider_id: object.spec.provider_id,
-            uid: object.metadata.uid,
-            machine_id: status.node_info.machine_id,
-            addresses: status.addresses.into_iter().map(|address| address.address).collect(),
-        }
-    }
-}
-
-/// What a host's Node is recognised by.
-pub struct HostSigns {
-    name: String,
-    machine_id: String,
-    addresses: Vec<String>,
-}
-
-impl HostSigns {
-    pub fn of(host: &ByoHost) -> Self {
-        Self {
-            name: host.name().into(),
-            machine_id: host.agent().map(|agent| agent.machine_id.clone()).unwrap_or_default(),
-            addresses: host.addresses().iter().map(ToString::to_string).collect(),
-        }
-    }
-
-    fn matches(&self, node: &Node) -> bool {
-        if let Some(host) = names::host_of_provider_id(&node.provider_id) {
-            return host == self.name;
-        }
-        let known = !self.machine_id.is_empty() && !node.machine_id.is_empty();
-        let same_machine = known.then(|| self.machine_id == node.machine_id);
-        // Cloned machines share their id, so under another name an address must agree as well.
-        let shares_address = node.addresses.iter().any(|address| self.addresses.contains(address));
-        if node.name == self.name { same_machine != Some(false) } else { same_machine == Some(true) && shares_address }
-    }
-}
+/// In a rollout the next machine comes soon, and its claim would wait for a new connection and a list of all Nodes.
+const LINGER: Duration = Duration::from_secs(60);
 
 pub enum Sight {
     Connecting,
@@ -131,6 +59,8 @@ struct Workload {
     nodes: BTreeMap<String, Node>,
     /// The machines that are looking, by name.
     machines: HashMap<Box<str>, HostSigns>,
+    /// When one last stopped looking.
+    left: Instant,
     changing: HashSet<String>,
     failed_changes: HashMap<String, Verdict>,
     writers: Arc<Semaphore>,
@@ -146,15 +76,9 @@ impl Drop for Workload {
 /// The Nodes that match a machine's host. The machine is woken when the answer changes, until it stops looking.
 pub fn look(ctx: &Arc<Context>, cluster: &Key, machine: &str, signs: HostSigns) -> Sight {
     let mut workloads = ctx.workloads.0.lock();
-    let workload = workloads.entry(cluster.clone()).or_insert_with(|| Workload {
-        api: None,
-        nodes: BTreeMap::new(),
-        machines: HashMap::new(),
-        changing: HashSet::new(),
-        failed_changes: HashMap::new(),
-        writers: Arc::new(Semaphore::new(WRITES_AT_ONCE)),
-        watch: ctx.spawn(follow(ctx.clone(), cluster.clone())),
-    });
+    let workload = workloads
+        .entry(cluster.clone())
+        .or_insert_with(|| Workload::new(ctx.spawn(follow(ctx.clone(), cluster.clone()))));
     let sight = match &workload.api {
         None => Sight::Connecting,
         Some(Err(verdict)) => Sight::Unreachable(verdict.clone()),
@@ -165,12 +89,32 @@ pub fn look(ctx: &Arc<Context>, cluster: &Key, machine: &str, signs: HostSigns) 
 }
 
 pub fn stop_looking(ctx: &Context, machine: &Key) {
+    let now = Instant::now();
     ctx.workloads.0.lock().retain(|cluster, workload| {
-        if cluster.namespace == machine.namespace {
-            workload.machines.remove(&machine.name);
+        if cluster.namespace == machine.namespace && workload.machines.remove(&machine.name).is_some() {
+            workload.left = now;
         }
-        !workload.machines.is_empty()
+        workload.is_wanted(now)
     });
+}
+
+/// A new cluster of the same name must not be answered from the old one's Nodes.
+pub fn cluster_is_gone(ctx: &Context, cluster: &Key) {
+    if let Some(workload) = ctx.workloads.0.lock().remove(cluster) {
+        workload.wake(ctx, cluster, |_| true);
+    }
+}
+
+pub async fn end_idle_watches(ctx: Arc<Context>) {
+    loop {
+        tokio::time::sleep(LINGER / 4).await;
+        drop_unwanted(&ctx);
+    }
+}
+
+fn drop_unwanted(ctx: &Context) {
+    let now = Instant::now();
+    ctx.workloads.0.lock().retain(|_, workload| workload.is_wanted(now));
 }
 
 /// Starts a change to a Node, unless one is under way. Returns why the last attempt failed, if it did.
@@ -234,6 +178,23 @@ fn edit(ctx: &Context, cluster: &Key, edit: impl FnOnce(&mut Workload)) {
 }
 
 impl Workload {
+    fn new(watch: AbortHandle) -> Self {
+        Self {
+            api: None,
+            nodes: BTreeMap::new(),
+            machines: HashMap::new(),
+            left: Instant::now(),
+            changing: HashSet::new(),
+            failed_changes: HashMap::new(),
+            writers: Arc::new(Semaphore::new(WRITES_AT_ONCE)),
+            watch,
+        }
+    }
+
+    fn is_wanted(&self, now: Instant) -> bool {
+        !self.machines.is_empty() || (matches!(self.api, Some(Ok(_))) && now < self.left + LINGER)
+    }
+
     fn wake(&self, ctx: &Context, cluster: &Key, concerned: impl Fn(&HostSigns) -> bool) {
         for (machine, _) in self.machines.iter().filter(|(_, signs)| concerned(signs)) {
             ctx.queues.machines.add(cluster.beside(machine));
@@ -265,6 +226,7 @@ async fn follow(ctx: Arc<Context>, cluster: Key) {
                 workload.wake(&ctx, &cluster, |_| true);
             }
         });
+        drop_unwanted(&ctx);
         backoff.wait().await;
     }
 }
@@ -310,22 +272,18 @@ async fn watch_nodes(ctx: &Context, cluster: &Key, api: Api<NodeObject>, backoff
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_hosts_node_is_told_from_its_clones_and_namesakes() {
-        let signs = HostSigns { name: "h".into(), machine_id: "id".into(), addresses: vec!["192.0.2.1".into()] };
-        let cases = [
-            ("h", "", "", "", true),
-            ("h", "", "other", "192.0.2.1", false),
-            ("renamed", "", "id", "192.0.2.1", true),
-            ("clone", "", "id", "192.0.2.2", false),
-            ("reused-address", "", "other", "192.0.2.1", false),
-            ("before-reimaging", "byoh://h/abcdef", "other", "192.0.2.2", true),
-            ("h", "byoh://h2/abcdef", "id", "192.0.2.1", false),
-        ];
-        for (name, provider_id, machine_id, address, expected) in cases {
-            let (name, provider_id, machine_id) = (name.into(), provider_id.into(), machine_id.into());
-            let node = Node { name, provider_id, machine_id, addresses: vec![address.into()], ..Node::default() };
-            assert_eq!(signs.matches(&node), expected, "{node:?}");
-        }
+    #[tokio::test]
+    async fn a_watch_outlasts_its_machines_only_for_a_while_and_only_if_it_works() {
+        client::install_crypto();
+        let client = client::connect(kube::Config::new("http://127.0.0.1:1".parse().unwrap())).unwrap();
+        let mut workload = Workload::new(tokio::spawn(async {}).abort_handle());
+        let wanted = |workload: &Workload| [LINGER / 2, LINGER].map(|later| workload.is_wanted(workload.left + later));
+        assert_eq!(wanted(&workload), [false, false]);
+        workload.api = Some(Ok(Api::all_with(client, &ApiResource::erase::<v1::Node>(&()))));
+        assert_eq!(wanted(&workload), [true, false]);
+        workload.api = Some(Err(Verdict::no(Reason::WorkloadClusterUnreachable, "")));
+        assert_eq!(wanted(&workload), [false, false]);
+        workload.machines.insert("m".into(), HostSigns::of(&Default::default()));
+        assert_eq!(wanted(&workload), [true, true]);
     }
 }

@@ -1,0 +1,110 @@
+//! What is kept of a Node, and how a host's Node is recognised.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::NodeAddress;
+use kube::core::Object as Partial;
+use serde::Deserialize;
+
+use crate::api::{Object, host::ByoHost, names};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    #[serde(rename = "providerID")]
+    provider_id: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+    node_info: NodeInfo,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeInfo {
+    #[serde(rename = "machineID")]
+    machine_id: String,
+}
+
+pub type NodeObject = Partial<NodeSpec, NodeStatus>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub name: String,
+    pub provider_id: String,
+    /// The labels that we copied from its host.
+    pub host_labels: BTreeMap<String, String>,
+    pub(super) uid: Option<String>,
+    machine_id: String,
+    addresses: Vec<String>,
+}
+
+impl From<NodeObject> for Node {
+    fn from(object: NodeObject) -> Self {
+        let copied = object.annotation(names::HOST_LABELS).and_then(|json| serde_json::from_str(json).ok());
+        let status = object.status.unwrap_or_default();
+        Self {
+            host_labels: copied.unwrap_or_default(),
+            name: object.metadata.name.unwrap_or_default(),
+            provider_id: object.spec.provider_id,
+            uid: object.metadata.uid,
+            machine_id: status.node_info.machine_id,
+            addresses: status.addresses.into_iter().map(|address| address.address).collect(),
+        }
+    }
+}
+
+/// What a host's Node is recognised by.
+pub struct HostSigns {
+    name: String,
+    machine_id: String,
+    addresses: Vec<String>,
+}
+
+impl HostSigns {
+    pub fn of(host: &ByoHost) -> Self {
+        Self {
+            name: host.name().into(),
+            machine_id: host.agent().map(|agent| agent.machine_id.clone()).unwrap_or_default(),
+            addresses: host.addresses().iter().map(ToString::to_string).collect(),
+        }
+    }
+
+    pub(super) fn matches(&self, node: &Node) -> bool {
+        if let Some(host) = names::host_of_provider_id(&node.provider_id) {
+            return host == self.name;
+        }
+        let known = !self.machine_id.is_empty() && !node.machine_id.is_empty();
+        let same_machine = known.then(|| self.machine_id == node.machine_id);
+        // Cloned machines share their id, so under another name an address must agree as well.
+        let shares_address = node.addresses.iter().any(|address| self.addresses.contains(address));
+        if node.name == self.name { same_machine != Some(false) } else { same_machine == Some(true) && shares_address }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosts_node_is_told_from_its_clones_and_namesakes() {
+        let signs = HostSigns { name: "h".into(), machine_id: "id".into(), addresses: vec!["192.0.2.1".into()] };
+        let cases = [
+            ("h", "", "", "", true),
+            ("h", "", "other", "192.0.2.1", false),
+            ("renamed", "", "id", "192.0.2.1", true),
+            ("clone", "", "id", "192.0.2.2", false),
+            ("reused-address", "", "other", "192.0.2.1", false),
+            ("before-reimaging", "byoh://h/abcdef", "other", "192.0.2.2", true),
+            ("h", "byoh://h2/abcdef", "id", "192.0.2.1", false),
+        ];
+        for (name, provider_id, machine_id, address, expected) in cases {
+            let (name, provider_id, machine_id) = (name.into(), provider_id.into(), machine_id.into());
+            let node = Node { name, provider_id, machine_id, addresses: vec![address.into()], ..Node::default() };
+            assert_eq!(signs.matches(&node), expected, "{node:?}");
+        }
+    }
+}
