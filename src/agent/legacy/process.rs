@@ -80,7 +80,7 @@ mod tests {
 
     /// A 64-bit program of one segment.
     fn program(flags: u8, content: &str) -> Vec<u8> {
-        let mut bytes = vec![0; 120];
+        let mut bytes = [0; 120];
         bytes[..6].copy_from_slice(b"\x7fELF\x02\x01");
         (bytes[32], bytes[56]) = (64, 1);
         (bytes[64], bytes[68], bytes[72], bytes[96]) = (1, flags, 120, 255);
