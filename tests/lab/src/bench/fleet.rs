@@ -1,6 +1,6 @@
 //! One namespace is filled with hosts, and measured at a hundredth, a tenth and all of them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
@@ -12,6 +12,8 @@ use super::{heartbeat, latency};
 
 const MIB_FOR_HOSTS: f64 = 60.0;
 const MIB_WITH_MACHINES: f64 = 100.0;
+/// Longer than a round of the scheduler, the first of which wakes the ByoCluster.
+const SETTLED_AFTER: Duration = Duration::from_secs(5);
 
 pub async fn run(table: &mut Table, hosts: u32) -> Result<()> {
     let site = Site::start().await?;
@@ -66,12 +68,12 @@ async fn settled(table: &mut Table, site: &Site, hosts: u32) -> Result<()> {
     site.management.manager().stop().await?;
     let since = Timestamp::now();
     site.management.manager().start(&[]).await?;
-    site.until_quiet().await?;
+    site.until_quiet_for(SETTLED_AFTER).await?;
 
     let manager = Process::manager()?;
     let (passes, cpu) = (site.passes().await?, manager.cpu()?);
     each(0..hosts, async |host| site::heartbeat(&site.as_host(host).await?, host).await).await?;
-    site.until_quiet().await?;
+    site.until_quiet_for(SETTLED_AFTER).await?;
     let (passes, cpu) = (site.passes().await? - passes, manager.cpu()? - cpu);
     let writes = site.writes_since(since)?.len();
     let measured = format!("{writes} other writes, {passes} reconciles, {} of the manager's CPU", time(cpu));

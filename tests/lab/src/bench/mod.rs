@@ -47,6 +47,7 @@ enum Part {
 pub async fn run(settings: Settings) -> Result<()> {
     let parts = if settings.parts.is_empty() { Part::value_variants() } else { &settings.parts };
     let (mut table, start, machine) = (Table::default(), Instant::now(), usage::machine()?);
+    let stolen_before = usage::stolen()?;
     for part in parts {
         let ran = match part {
             Part::Burst => burst::run(&mut table, settings.claims).await,
@@ -59,6 +60,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     }
     let build = if cfg!(debug_assertions) { "debug" } else { "release" };
     println!("\n{table}\nMeasured on a {build} build in {} s, on {machine}.", start.elapsed().as_secs());
+    println!("Meanwhile a hypervisor kept the cores waiting for {}.", table::time(usage::stolen()? - stolen_before));
     ensure!(table.missed().is_empty(), "goals were missed:\n  {}", table.missed().join("\n  "));
     Ok(())
 }

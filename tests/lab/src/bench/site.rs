@@ -208,9 +208,13 @@ impl Site {
 
     /// Waits until the manager has worked and then been quiet. Returns when its last pass ended.
     pub async fn until_quiet(&self) -> Result<Instant> {
+        self.until_quiet_for(QUIET).await
+    }
+
+    pub async fn until_quiet_for(&self, quiet: Duration) -> Result<Instant> {
         let (start, mut looks) = (Instant::now(), tokio::time::interval(QUIET / 20));
         let (mut passes, mut changed) = (0, start);
-        while passes == 0 || changed.elapsed() < QUIET {
+        while passes == 0 || changed.elapsed() < quiet {
             ensure!(start.elapsed() < LONGEST_WORK, "the manager does not settle");
             looks.tick().await;
             let now = self.passes().await?;

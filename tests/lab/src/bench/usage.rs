@@ -60,3 +60,9 @@ pub fn machine() -> Result<String> {
         load.split(' ').next().unwrap_or_default()
     ))
 }
+
+/// For how long a hypervisor has kept the processors waiting since the machine started, summed over them.
+pub fn stolen() -> Result<Duration> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    Ok(TICK * stat.split_whitespace().nth(8).context("/proc/stat has no steal time")?.parse()?)
+}

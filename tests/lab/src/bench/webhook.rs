@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use kube::Client;
 use serde_json::{Value, json};
-use tokio::task::JoinSet;
+use tokio::runtime::Builder;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use super::site::{MANAGER, NAMESPACE, Site, host_name, send};
 use super::table::{Row, Table, count, percentile, time};
@@ -19,28 +20,42 @@ const REQUESTS: u32 = 10 * PER_SECOND;
 const CONNECTIONS: usize = 25;
 const GOAL: Duration = Duration::from_millis(2);
 
+struct Times {
+    floor: Vec<Duration>,
+    reviews: Vec<Duration>,
+    /// The manager's, for all the reviews.
+    cpu: Duration,
+}
+
 pub async fn run(table: &mut Table) -> Result<()> {
     let site = Site::start().await?;
     let review = Arc::new(review_of_a_claim(&site).await?);
     let address = format!("https://{}", site.management.manager().webhook_address());
     let kubeconfig = site.management.kubeconfig_for("caller", None)?.replace(site.management.server(), &address);
-    let client = byoh_lab::client(&kubeconfig).await?;
+    // On one thread, or the time that the caller's threads take to wake each other would count as the webhook's.
+    let call = move || Builder::new_current_thread().enable_all().build()?.block_on(measure(&kubeconfig, review));
+    let Times { floor, reviews, cpu } = spawn_blocking(call).await??;
 
+    let row = |name, percent, measured: String| {
+        Row::new(format!("The webhook at {} requests a second, the {name}", count(PER_SECOND)), measured)
+            .floor(format!("{}: empty requests", time(percentile(&floor, percent))))
+    };
+    let (median, slow) = (percentile(&reviews, 50), percentile(&reviews, 99));
+    table.add(row("median", 50, format!("{}, {} of CPU", time(median), time(cpu / REQUESTS))));
+    table.add(row("99th percentile", 99, time(slow)).goal(time(GOAL), slow <= GOAL));
+    Ok(())
+}
+
+async fn measure(kubeconfig: &str, review: Arc<String>) -> Result<Times> {
+    let client = byoh_lab::client(kubeconfig).await?;
     let ask = || ask(client.clone(), review.clone());
     // The API server has its connections open, too.
     try_join_all((0..CONNECTIONS).map(|_| ask())).await?;
     offer(PER_SECOND, ask).await?;
     let floor = offer(REQUESTS, || ask_for_nothing(client.clone())).await?;
-    let cpu = Process::manager()?.cpu()?;
-    let slow = percentile(&offer(REQUESTS, ask).await?, 99);
-    let cpu = (Process::manager()?.cpu()? - cpu) / REQUESTS;
-    let work = format!("The webhook at {} requests a second, the 99th percentile", count(PER_SECOND));
-    table.add(
-        Row::new(work, format!("{}; {} of CPU each", time(slow), time(cpu)))
-            .floor(format!("{}: empty requests", time(percentile(&floor, 99))))
-            .goal(time(GOAL), slow <= GOAL),
-    );
-    Ok(())
+    let before = Process::manager()?.cpu()?;
+    let reviews = offer(REQUESTS, ask).await?;
+    Ok(Times { floor, reviews, cpu: Process::manager()?.cpu()? - before })
 }
 
 /// The commonest request, with a host as it really was before and after.
