@@ -94,7 +94,9 @@ async fn all_writes(site: &Site, start: Timestamp) -> Result<Vec<Write>> {
 }
 
 fn most_at_once(writes: &[Write]) -> i32 {
-    let mut steps: Vec<_> = writes.iter().flat_map(|write| [(write.received, 1), (write.answered, -1)]).collect();
+    // The webhook's questions store nothing, and each is asked on behalf of a write that is counted.
+    let writes = writes.iter().filter(|write| write.resource != "subjectaccessreviews");
+    let mut steps: Vec<_> = writes.flat_map(|write| [(write.received, 1), (write.answered, -1)]).collect();
     steps.sort();
     let levels = steps.iter().scan(0, |level, (_, step)| {
         *level += step;
