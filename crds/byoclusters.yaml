@@ -57,6 +57,12 @@ spec:
           spec:
             description: Where the cluster is reached, and how it is spread.
             properties:
+              allowNetworkOverlap:
+                description: >-
+                  Lets the cluster take hosts whose own subnets overlap the pod or Service ranges
+                  in the Cluster's spec.clusterNetwork. Such a host can lose its network once the
+                  network plugin starts.
+                type: boolean
               bundleLookupBaseRegistry:
                 description: Copied to an annotation of each claimed host, for third-party installers.
                 type: string

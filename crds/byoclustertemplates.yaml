@@ -59,6 +59,12 @@ spec:
                   spec:
                     description: The spec of each object.
                     properties:
+                      allowNetworkOverlap:
+                        description: >-
+                          Lets the cluster take hosts whose own subnets overlap the pod or Service ranges
+                          in the Cluster's spec.clusterNetwork. Such a host can lose its network once the
+                          network plugin starts.
+                        type: boolean
                       bundleLookupBaseRegistry:
                         description: Copied to an annotation of each claimed host, for third-party installers.
                         type: string

@@ -130,6 +130,19 @@ spec:
                     description: The name of its Cluster.
                     pattern: ^[a-z0-9][-a-z0-9.]{0,252}$
                     type: string
+                  clusterCIDRs:
+                    description: >-
+                      The pod and Service ranges in the Cluster's spec.clusterNetwork. Traffic to
+                      them bypasses the host's proxy.
+                    items:
+                      type: string
+                    type: array
+                  commandFailurePolicy:
+                    description: The ByoMachine's commandFailurePolicy.
+                    enum:
+                    - Stop
+                    - Continue
+                    type: string
                   endpoint:
                     description: The host name or address of the cluster's control plane.
                     type: string
@@ -150,6 +163,13 @@ spec:
                       new claim has one.
                     pattern: ^[a-z0-9][-a-z0-9]{0,62}$
                     type: string
+                  observedResets:
+                    description: >-
+                      The last status.agent.carries.resets after which the manager has removed the
+                      host's Node. The agent does not try the bootstrap again until the two are equal.
+                    format: int32
+                    minimum: 0
+                    type: integer
                   release:
                     description: Asks the agent to reset the host and undo this claim.
                     properties:
@@ -163,6 +183,11 @@ spec:
                     required:
                     - requestedAt
                     type: object
+                  serviceDomain:
+                    description: >-
+                      The Cluster's spec.clusterNetwork.serviceDomain. Traffic to names in it
+                      bypasses the host's proxy.
+                    type: string
                 required:
                 - id
                 - byoMachine
@@ -266,6 +291,10 @@ spec:
                         description: The name of its Machine.
                         pattern: ^[a-z0-9][-a-z0-9.]{0,252}$
                         type: string
+                      resets:
+                        description: How often the host was reset after a bootstrap of this claim had failed.
+                        format: int32
+                        type: integer
                       stage:
                         description: >-
                           How far the agent got. Finishing means that kubeadm has succeeded and commands
@@ -369,6 +398,13 @@ spec:
                         items:
                           type: string
                         type: array
+                      missingModules:
+                        description: >-
+                          The kernel modules that a node needs, and that are neither loaded nor found by
+                          modprobe.
+                        items:
+                          type: string
+                        type: array
                       missingTools:
                         description: >-
                           The programs that some Kubernetes version needs and that are not on the agent's
@@ -387,15 +423,30 @@ spec:
                           format: int32
                           type: integer
                         type: array
+                      rebootRequired:
+                        description: >-
+                          What an earlier cluster has left in the running kernel, which only a reboot
+                          removes.
+                        items:
+                          type: string
+                        type: array
                       selinuxEnforcing:
                         description: Whether SELinux is enforcing.
                         type: boolean
+                      stateDirFault:
+                        description: Why the agent cannot write to its --state-dir.
+                        type: string
                       swap:
                         description: Whether swap is on.
                         type: boolean
                       systemd:
                         default: false
                         description: Whether systemd runs the host, and systemctl is there.
+                        type: boolean
+                      undelegatedControllers:
+                        description: >-
+                          Whether the host's top cgroup cannot enable those controllers for its children,
+                          as in some containers.
                         type: boolean
                     type: object
                   released:

@@ -69,6 +69,15 @@ spec:
                 - ppc64le
                 - s390x
                 type: string
+              commandFailurePolicy:
+                description: >-
+                  What the agent does when a command of the bootstrap data exits with an error.
+                  Stop, the default, fails the bootstrap there. Continue goes on to the next
+                  command, as cloud-init does; a failed kubeadm still stops it.
+                enum:
+                - Stop
+                - Continue
+                type: string
               hostReuse:
                 description: >-
                   Takes a host that an earlier machine of the same control plane or

@@ -6,9 +6,10 @@ use anyhow::{anyhow, bail};
 
 use super::{
     credentials::{self, Credentials},
+    enroll, environment,
     flags::Flags,
     host::{Facts, node},
-    journal::Journal,
+    journal::{Journal, without_advice},
     legacy,
     lock::HostLock,
     plan,
@@ -23,10 +24,18 @@ use crate::api::{
     text::printable,
 };
 
+/// Finds the programs that the service finds, and those that it has installed.
+fn take_on_the_services_path(flags: &Flags) -> anyhow::Result<()> {
+    let installed = Journal::open(&flags.state_dir).ok().as_ref().and_then(Steps::installed_bin_dir);
+    let path = environment::search_path(installed.into_iter().chain(enroll::configured_path()))?;
+    environment::take_on([("PATH".to_owned(), path)].into())
+}
+
 pub async fn check(flags: &Flags, purpose: Purpose) -> anyhow::Result<()> {
+    take_on_the_services_path(flags)?;
     let journal = Journal::open(&flags.state_dir);
     let claimed = journal.as_ref().is_ok_and(|journal| journal.entries().claim.is_some())
-        || (node::is_node() && credentials::takeover::is_due());
+        || (node::is_node() && credentials::takeover::is_due(&flags.state_dir));
     let obstacle = journal.err().or((!claimed && node::is_node()).then(plan::foreign_node));
     let facts = Facts::gather().await;
     let survey = Surveyor::survey_once(flags, &facts, claimed).await;
@@ -53,7 +62,7 @@ pub async fn check(flags: &Flags, purpose: Purpose) -> anyhow::Result<()> {
 pub async fn status(flags: &Flags) -> anyhow::Result<()> {
     let running = HostLock::holder().map_or("not running".into(), |pid| format!("running, process {pid}"));
     let mut rows = vec![("Agent", format!("{VERSION}, {running}"))];
-    match Credentials::stored().await {
+    match Credentials::stored(&flags.state_dir).await {
         Ok(Some(stored)) => rows.extend([
             ("ByoHost", format!("{}/{}", stored.user.namespace, stored.user.host)),
             ("Server", stored.server().into()),
@@ -61,20 +70,26 @@ pub async fn status(flags: &Flags) -> anyhow::Result<()> {
             ("Certificate", format!("good until {}", stored.expires)),
         ]),
         Ok(None) => rows.push(("ByoHost", "not enrolled".into())),
-        Err(_) if credentials::takeover::is_due() => rows.push(("ByoHost", "v0.5.0's, until this agent runs".into())),
+        Err(_) if credentials::takeover::is_due(&flags.state_dir) => {
+            rows.push(("ByoHost", "v0.5.0's, until this agent runs".into()))
+        }
         Err(error) => rows.push(("ByoHost", format!("{error:#}"))),
     }
     rows.extend(credentials::handover::target(&flags.state_dir).map(|target| ("Handover", format!("to {target}"))));
     rows.push(("Node", if node::is_node() { "yes" } else { "no" }.into()));
     match Journal::open(&flags.state_dir).map(|journal| journal.entries().claim.clone()) {
         Ok(Some(record)) => {
-            let holder = record.holder;
+            let holder = &record.holder;
             rows.push((
                 "Claim",
                 format!("{}, of ByoMachine {} in cluster {}", holder.id, holder.byo_machine, holder.cluster),
             ));
             rows.push(("Stage", format!("{:?}", record.stage)));
-            rows.extend(record.failure.map(|failure| ("Failure", format!("{}: {}", failure.reason, failure.message))));
+            rows.extend(
+                record
+                    .reported_failure()
+                    .map(|failure| ("Failure", format!("{}: {}", failure.reason, failure.message))),
+            );
         }
         Ok(None) => rows.push(("Claim", "none".into())),
         Err(problem) => rows.push(("Claim", format!("unknown: {}", problem.message))),
@@ -87,8 +102,9 @@ pub async fn status(flags: &Flags) -> anyhow::Result<()> {
 }
 
 pub async fn reset(flags: &Flags, yes: bool, skip_uninstall: bool) -> anyhow::Result<()> {
+    take_on_the_services_path(flags)?;
     let _lock = HostLock::take()?;
-    legacy::refuse_beside_go_agent()?;
+    legacy::refuse_beside_go_agent(&flags.state_dir)?;
     let journal = Journal::open(&flags.state_dir).map_err(|problem| anyhow!(problem.message))?;
     let question = match &journal.entries().claim {
         Some(record) => {
@@ -105,12 +121,17 @@ pub async fn reset(flags: &Flags, yes: bool, skip_uninstall: bool) -> anyhow::Re
     let mut steps = Steps::new(flags, journal, Box::new(|_, _| {})).await;
     if let Err(problem) = steps.undo(skip_uninstall, None).await {
         steps.journal.note_failure(&problem);
-        let cause =
-            problem.message.rsplit_once('\n').map_or(&*problem.message, |(cause, _advice_for_the_daemon)| cause);
+        let cause = without_advice(&problem);
         bail!("{cause}\nFix the cause and run this again; --skip-uninstall leaves the installation in place");
     }
     credentials::forget(&flags.state_dir)?;
-    eprintln!("The host is clean. To enrol it again, run `byoh-hostagent enroll` with a new bootstrap kubeconfig.");
+    let leftovers = Vec::from_iter(node::RebootRequired::new(&flags.state_dir).leftovers());
+    if leftovers.is_empty() {
+        eprint!("The host is clean.");
+    } else {
+        eprint!("The host is reset, but the cluster has left {}. Reboot the host.", leftovers.join("; "));
+    }
+    eprintln!(" To enrol it again, run `byoh-hostagent enroll` with a new bootstrap kubeconfig.");
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -11,6 +12,7 @@ use super::host::disk::write_private;
 use crate::api::{
     host::{Claim, Holder, Problem, Stage},
     reason::Reason,
+    unset,
 };
 
 const FORMAT: u32 = 1;
@@ -36,19 +38,57 @@ pub struct Record {
     pub failure: Option<Problem>,
     /// Failures in a row, which set the delay before the next try.
     pub failures: u32,
+    /// The first of them. What a failed attempt leaves behind often makes the next one fail in another way.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub first_failure: Option<Problem>,
+    /// How often the host was reset after a failed bootstrap.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub resets: i32,
+    /// What `endpoint` resolved to at the last bootstrap.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub endpoint_addresses: Vec<IpAddr>,
 }
 
 impl Record {
     pub fn new(claim: &Claim, stage: Stage) -> Self {
-        let (holder, endpoint) = (claim.holder.clone(), claim.endpoint.clone());
         let is_node = stage.kubeadm_succeeded();
-        Self { holder, endpoint, stage, needs_reset: is_node, was_node: is_node, failure: None, failures: 0 }
+        Self {
+            holder: claim.holder.clone(),
+            endpoint: claim.endpoint.clone(),
+            stage,
+            needs_reset: is_node,
+            was_node: is_node,
+            failure: None,
+            failures: 0,
+            first_failure: None,
+            resets: 0,
+            endpoint_addresses: Vec::new(),
+        }
     }
 
     /// Moves on, and leaves the failures of the stage before behind.
     pub fn reach(&mut self, stage: Stage) {
-        (self.stage, self.failure, self.failures) = (stage, None, 0);
+        (self.stage, self.failure, self.first_failure, self.failures) = (stage, None, None, 0);
     }
+
+    /// The last failure, followed by the first if that was another.
+    pub fn reported_failure(&self) -> Option<Problem> {
+        let last = self.failure.as_ref()?;
+        // Output has times and process IDs in it.
+        let gist = |problem: &Problem| problem.message.replace(|c: char| c.is_ascii_digit(), "");
+        let step = |problem: &Problem| problem.message.split([' ', ':']).next().map(str::to_owned);
+        let Some(first) = self.first_failure.as_ref().filter(|it| step(it) != step(last) || gist(it) != gist(last))
+        else {
+            return Some(last.clone());
+        };
+        let message = format!("{}\nThe first attempt failed in another way: {}", last.message, without_advice(first));
+        Some(Problem::new(Reason::reported(&last.reason), message))
+    }
+}
+
+/// A failed step's message ends with a line of advice.
+pub fn without_advice(failure: &Problem) -> &str {
+    failure.message.rsplit_once('\n').map_or(&failure.message, |(cause, _)| cause)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,6 +154,7 @@ impl Journal {
     /// A failure is reported even if it cannot be stored: the disk may be what failed.
     pub fn note_failure(&mut self, failure: &Problem) {
         if let Some(record) = &mut self.entries.claim {
+            record.first_failure = record.first_failure.take().or(record.failure.take());
             record.failure = Some(failure.clone());
             record.failures = record.failures.saturating_add(1);
             let _ = self.save(&self.entries);
@@ -167,6 +208,24 @@ mod tests {
             assert!(open(&FORMAT_1[..length]).unwrap_err().message.contains("damaged"));
         }
         assert!(open(r#"{"format": 2}"#).unwrap_err().message.contains("newer agent"));
+    }
+
+    #[test]
+    fn the_first_cause_stays_visible_when_a_retry_fails_in_another_way() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut journal = Journal::open(dir.path()).unwrap();
+        journal.change(|entries| entries.claim = Some(Record::new(&Claim::default(), Stage::Installed))).unwrap();
+        let first = "The first attempt failed in another way: pre[1] failed at 10:00";
+        for (cause, reported) in [
+            ("pre[1] failed at 10:00", String::new()),
+            ("pre[1] failed at 10:02", String::new()),
+            ("pre[0] failed at 10:04", format!("\n{first}")),
+            ("pre[1] found a file", format!("\n{first}")),
+        ] {
+            journal.note_failure(&Problem::new(Reason::CloudInitExecutionFailed, format!("{cause}\nAdvice")));
+            let record = Journal::open(dir.path()).unwrap().entries.claim.unwrap();
+            assert_eq!(record.reported_failure().unwrap().message, format!("{cause}\nAdvice{reported}"));
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod cloud_config;
 mod commands;
 mod credentials;
 mod enroll;
+mod environment;
 mod flags;
 mod host;
 mod install;
@@ -59,7 +60,7 @@ async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
 
 async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     let _lock = HostLock::take()?;
-    legacy::refuse_beside_go_agent()?;
+    legacy::refuse_beside_go_agent(&flags.state_dir)?;
     let shutdown = daemon::shutdown_signal()?;
     tracing::info!(version = crate::api::VERSION, "starting");
     // The default port is a popular one, and a host is worth more than its metrics.

@@ -90,6 +90,8 @@ fn advance(record: &Record, spec: &HostSpec, claim: &Claim, skip_installation: b
         Stage::Accepted | Stage::Installing if !skip_installation => {
             once(spec.installation_secret.is_some(), Step::Install)
         }
+        // The manager is removing the Node that the last attempt may have left, on which kubeadm would fail.
+        Stage::Installed if claim.has_unobserved_reset(record.resets) => Step::Wait,
         Stage::Accepted | Stage::Installing | Stage::Installed => {
             once(spec.bootstrap_secret.is_some(), Step::Bootstrap)
         }
@@ -185,6 +187,16 @@ mod tests {
         let spec = HostSpec { uninstallation_script: Some("true".into()), ..spec(Some(claim("a", false, true))) };
         let step = |found| next(&carrying(None), Some(&spec), found, false);
         assert_eq!((step(Found::NoNode), step(Found::OtherNode)), (Step::Carry(Stage::Accepted), Step::Confirm));
+    }
+
+    #[test]
+    fn a_retry_waits_until_the_manager_has_seen_the_reset() {
+        let mut journal = carrying(Some(Stage::Installed));
+        journal.claim.as_mut().unwrap().resets = 2;
+        for (observed_resets, step) in [(Some(1), Step::Wait), (Some(2), Step::Bootstrap), (None, Step::Bootstrap)] {
+            let spec = spec(Some(Claim { observed_resets, ..claim("ours", false, false) }));
+            assert_eq!(next(&journal, Some(&spec), Found::NoNode, false), step);
+        }
     }
 
     #[test]

@@ -186,7 +186,7 @@ impl Session<'_> {
                 let known = written.clone().filter(|written| is_newer(written, &seen)).unwrap_or(seen);
                 let facts = Facts::gather().await;
                 let survey = surveyor.survey(self.flags, &facts, claimed).await;
-                // Only an address is read here: a name server's moods must not show in status.
+                // No DNS lookup here: a transient failure would flap the status.
                 let endpoint = known.spec.claim.as_ref().and_then(|claim| claim.endpoint.parse().ok());
                 let report = report(self.flags, facts, survey, endpoint, answer, held);
                 if known.status.report != report {
@@ -233,7 +233,9 @@ pub fn report(
     progress: Progress,
     handover: Option<HeldHandover>,
 ) -> Report {
-    let network = NodeNetwork::choose(&facts, &flags.network(), endpoint.as_slice());
+    let endpoint = endpoint.map_or(progress.endpoint, |address| vec![address]);
+    let network = NodeNetwork::choose(&facts, &flags.network(), &endpoint);
+    let facts = facts.without_virtual_ip(&flags.network(), &endpoint);
     let interface = |link: super::host::Interface| Interface {
         network_interface_name: link.name,
         mac_addr: link.mac,

@@ -2,17 +2,18 @@
 
 use std::{
     fs, io,
+    net::IpAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use super::{
     cloud_config::{Bootstrap, Changes, CloudConfig, render_go_placeholder},
-    flags::Flags,
+    flags::{Flags, system_hostname},
     host::{
-        FileLedger, Runner, StepFailure,
+        FileLedger, ProxyBypass, Runner, StepFailure,
         disk::write_private,
-        node::{self, Baseline},
+        node::{self, Baseline, KUBELET_CONF, RebootRequired},
     },
     install::Installation,
     journal::{Journal, Record, unwritable},
@@ -30,7 +31,6 @@ use crate::{
 };
 
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
 const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 const UNINSTALL_SCRIPT: &str = "uninstall.sh";
 
@@ -40,6 +40,7 @@ pub type Observer = Box<dyn Fn(Option<&Record>, &str) + Send + Sync>;
 pub struct Steps {
     pub journal: Journal,
     runner: Runner,
+    reboot_required: RebootRequired,
     download_path: String,
     observer: Observer,
 }
@@ -53,16 +54,49 @@ const BOOTSTRAP_REMEDY: &str =
     "The host is reset and tries again, with growing delays. Fix the cause, or delete the Machine";
 const FINISH_REMEDY: &str =
     "kubeadm has succeeded, so only the remaining commands are tried again. Fix the cause on the host";
+const TEMPLATE_REMEDY: &str = "The host is reset and all commands run again, with growing delays. The cause may be in \
+    the template: if this failure is harmless, add `|| true` to the command, or set commandFailurePolicy: Continue in the \
+    ByoMachineTemplate";
+const FINISH_TEMPLATE_REMEDY: &str = "kubeadm has succeeded, so only the remaining commands are tried again. The cause \
+    may be in the template: if this failure is harmless, add `|| true` to the command, or set commandFailurePolicy: \
+    Continue in the ByoMachineTemplate";
 const RESET_REMEDY: &str = "It is tried again, with growing delays. Fix the cause on the host";
 const UNINSTALL_REMEDY: &str =
     "It is tried again, with growing delays; `byohctl host release --skip-uninstall` leaves it out";
+
+fn bootstrap_failed(bootstrap: &Bootstrap, failure: StepFailure) -> Problem {
+    let remedy = match (bootstrap.kubeadm_succeeded(), bootstrap.failed_in_users_command()) {
+        (false, false) => BOOTSTRAP_REMEDY,
+        (false, true) => TEMPLATE_REMEDY,
+        (true, false) => FINISH_REMEDY,
+        (true, true) => FINISH_TEMPLATE_REMEDY,
+    };
+    failed(Reason::CloudInitExecutionFailed, remedy)(failure)
+}
 
 impl Steps {
     pub async fn new(flags: &Flags, journal: Journal, observer: Observer) -> Self {
         let runner = Runner::new(&flags.state_dir).with_reset_timeout(flags.reset_timeout);
         // A killed agent's kubeadm must not run on while we judge how far it got.
         runner.end_leftovers().await;
-        Self { journal, runner, download_path: flags.download_path.clone(), observer }
+        let reboot_required = RebootRequired::new(&flags.state_dir);
+        reboot_required.tidy();
+        let steps = Self { journal, runner, reboot_required, download_path: flags.download_path.clone(), observer };
+        if let Err(error) = Bootstrap::new(&steps.folder()).notice_reboot() {
+            tracing::warn!(%error, "cannot tell whether a bootstrap command has rebooted the host");
+        }
+        steps
+    }
+
+    /// For all later steps.
+    pub fn bypass_proxy(&mut self, bypass: ProxyBypass) {
+        self.runner.proxy_bypass = bypass;
+    }
+
+    /// The folder into which the built-in installer has put this claim's programs.
+    pub fn installed_bin_dir(journal: &Journal) -> Option<PathBuf> {
+        let folder = journal.folder(&journal.entries().claim.as_ref()?.holder.id);
+        Installation::new(&folder, &Runner::new(&folder)).bin_dir()
     }
 
     fn record(&self) -> Option<&Record> {
@@ -83,8 +117,12 @@ impl Steps {
         Ok(())
     }
 
-    pub fn kubeadm_succeeded(&self) -> bool {
-        Bootstrap::new(&self.folder()).kubeadm_succeeded()
+    /// Whether a restart has cut the bootstrap short of kubeadm's success, other than a reboot by one of its commands.
+    pub fn bootstrap_was_interrupted(&self) -> bool {
+        let bootstrap = Bootstrap::new(&self.folder());
+        self.record().is_some_and(|record| record.stage == Stage::Bootstrapping)
+            && !bootstrap.kubeadm_succeeded()
+            && !bootstrap.is_paused()
     }
 
     pub fn found(&self, claim: Option<&Claim>) -> Found {
@@ -109,7 +147,7 @@ impl Steps {
             write_private(&path, self.fill(script).as_bytes()).map_err(|error| unwritable(&path, &error))?;
         }
         if stage == Stage::Accepted {
-            Baseline::record(&self.journal.folder(&claim.holder.id))
+            Baseline::record(&self.runner, &self.journal.folder(&claim.holder.id))
                 .await
                 .map_err(failed(Reason::AgentFailed, RESET_REMEDY))?;
         }
@@ -145,40 +183,51 @@ impl Steps {
         render_go_placeholder(script, "BundleDownloadPath", &self.download_path)
     }
 
-    pub async fn bootstrap(&mut self, config: &CloudConfig) -> Result<(), Problem> {
+    pub async fn bootstrap(&mut self, config: &CloudConfig, endpoint: Vec<IpAddr>) -> Result<(), Problem> {
         // kubeadm would fail on it, and the reset that follows would wipe a node that is not ours.
         if Path::new(KUBELET_CONF).exists() {
             return Err(plan::foreign_node());
         }
-        self.change(|record| (record.stage, record.needs_reset) = (Stage::Bootstrapping, true))?;
+        self.change(|record| {
+            (record.stage, record.needs_reset, record.endpoint_addresses) = (Stage::Bootstrapping, true, endpoint);
+        })?;
         let folder = self.folder();
         let bootstrap = Bootstrap::new(&folder);
         match bootstrap.start(config, &self.runner, &FileLedger::new(&folder), &|step| self.at(step)).await {
             Ok(()) => self.provisioned(),
-            Err(failure) if bootstrap.kubeadm_succeeded() => {
-                self.change(|record| record.reach(Stage::Finishing))?;
-                Err(failed(Reason::CloudInitExecutionFailed, FINISH_REMEDY)(failure))
+            Err(failure) => {
+                if bootstrap.kubeadm_succeeded() {
+                    self.change(|record| record.reach(Stage::Finishing))?;
+                }
+                Err(bootstrap_failed(&bootstrap, failure))
             }
-            Err(failure) => Err(failed(Reason::CloudInitExecutionFailed, BOOTSTRAP_REMEDY)(failure)),
         }
     }
 
     pub async fn recover(&mut self) -> Result<(), Problem> {
         let folder = self.folder();
         let bootstrap = Bootstrap::new(&folder);
+        if let Some(command) = bootstrap.interrupted_kubeadm() {
+            self.at("asking the cluster whether kubeadm had finished");
+            let has_joined = node::has_joined(&system_hostname()).await;
+            bootstrap.settle_kubeadm(command, has_joined).map_err(|error| unwritable(&folder, &error))?;
+        }
         if bootstrap.kubeadm_succeeded() {
             return self.change(|record| record.reach(Stage::Finishing));
         }
+        if bootstrap.is_paused() {
+            return self.change(|record| record.stage = Stage::Installed);
+        }
         self.reset().await?;
         bootstrap.forget().map_err(|error| unwritable(&folder, &error))?;
-        self.change(|record| record.stage = Stage::Installed)
+        self.change(|record| (record.stage, record.resets) = (Stage::Installed, record.resets.saturating_add(1)))
     }
 
     pub async fn finish(&mut self) -> Result<(), Problem> {
         let bootstrap = Bootstrap::new(&self.folder());
         if bootstrap.has_record() && bootstrap.kubeadm_succeeded() {
             let resumed = bootstrap.resume(&self.runner, &|step| self.at(step)).await;
-            resumed.map_err(failed(Reason::CloudInitExecutionFailed, FINISH_REMEDY))?;
+            resumed.map_err(|failure| bootstrap_failed(&bootstrap, failure))?;
         }
         self.provisioned()
     }
@@ -196,7 +245,8 @@ impl Steps {
         if let Some(record) = self.record().filter(|record| record.needs_reset) {
             self.at("kubeadm reset");
             let endpoint = Some(record.endpoint.as_str()).filter(|endpoint| !endpoint.is_empty());
-            node::reset(&self.runner, &folder, endpoint).await.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
+            let reset = node::reset(&self.runner, &folder, endpoint, &self.reboot_required).await;
+            reset.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
             self.change(|record| record.needs_reset = false)?;
         }
         Changes::new(&folder, &self.runner).undo().await.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
@@ -235,6 +285,7 @@ impl Steps {
             let undone = Installation::new(&folder, &self.runner).undo(&|step| self.at(step)).await;
             undone.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
         }
+        node::restore_network_sysctls(&folder).map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
         // The folder may hold bootstrap data, so it goes before the host counts as clean.
         match fs::remove_dir_all(&folder) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unwritable(&folder, &error)),

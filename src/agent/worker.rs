@@ -1,6 +1,6 @@
 //! The claim's state machine: looks, takes the next step, says how it went, and retries with growing delays.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Api, Client};
@@ -12,7 +12,7 @@ use tokio::{
 use super::{
     cloud_config::{CloudConfig, InstanceData},
     flags::{Flags, system_hostname},
-    host::{Facts, NodeNetwork, node},
+    host::{Facts, NodeNetwork, ProxyBypass, node},
     journal::{Journal, Record},
     metrics,
     plan::{self, Found, Step},
@@ -49,6 +49,8 @@ pub struct Progress {
     pub carries: Option<Carried>,
     pub released: String,
     pub obstacle: Option<Problem>,
+    /// What the carried claim's endpoint resolved to. It is not part of the answer, but tells the virtual IP.
+    pub endpoint: Vec<IpAddr>,
 }
 
 pub struct Worker {
@@ -59,7 +61,12 @@ pub struct Worker {
 }
 
 fn carried(record: &Record, step: &str) -> Carried {
-    Carried { holder: record.holder.clone(), stage: record.stage, step: step.into(), failure: record.failure.clone() }
+    let (holder, failure) = (record.holder.clone(), record.reported_failure());
+    Carried { holder, stage: record.stage, step: step.into(), failure, resets: record.resets }
+}
+
+fn endpoint_of(record: Option<&Record>) -> Vec<IpAddr> {
+    record.map(|record| record.endpoint_addresses.clone()).unwrap_or_default()
 }
 
 fn publish(progress: &watch::Sender<Option<Progress>>, new: Progress) {
@@ -87,7 +94,8 @@ pub async fn run(
     let sender = progress.clone();
     let observer = move |record: Option<&Record>, step: &str| {
         let released = sender.borrow().as_ref().map(|progress| progress.released.clone()).unwrap_or_default();
-        publish(&sender, Progress { carries: record.map(|record| carried(record, step)), released, obstacle: None });
+        let carries = record.map(|record| carried(record, step));
+        publish(&sender, Progress { carries, released, obstacle: None, endpoint: endpoint_of(record) });
     };
     let steps = Steps::new(&flags, journal, Box::new(observer)).await;
     Worker { flags, steps, assignment, progress }.work().await;
@@ -146,18 +154,16 @@ impl Worker {
 
     /// A bootstrap that reboots the host or kills the agent each time must not look like one that is merely slow.
     fn interruption(&self) -> Option<Problem> {
-        let stage = self.steps.journal.entries().claim.as_ref()?.stage;
         let message =
             "The bootstrap was interrupted by a restart of the agent or the host. The host is reset and tries again";
-        (stage == Stage::Bootstrapping && !self.steps.kubeadm_succeeded())
-            .then(|| Problem::new(Reason::CloudInitExecutionFailed, message))
+        self.steps.bootstrap_was_interrupted().then(|| Problem::new(Reason::CloudInitExecutionFailed, message))
     }
 
     fn report(&self, step: &Step, found: Found, failure_without_claim: Option<Problem>) {
         let entries = self.steps.journal.entries();
         let carries = entries.claim.as_ref().map(|record| {
             let lost = record.stage == Stage::Provisioned && record.was_node && found == Found::NoNode;
-            Carried { failure: lost.then(plan::node_lost).or(record.failure.clone()), ..carried(record, "") }
+            Carried { failure: lost.then(plan::node_lost).or(record.reported_failure()), ..carried(record, "") }
         });
         let obstacle = match step {
             Step::Refuse(problem) => Some(problem.clone()),
@@ -165,7 +171,8 @@ impl Worker {
             Step::Wait if carries.is_none() && found != Found::NoNode => Some(plan::foreign_node()),
             _ => failure_without_claim,
         };
-        publish(&self.progress, Progress { carries, released: entries.released.clone(), obstacle });
+        let (released, endpoint) = (entries.released.clone(), endpoint_of(entries.claim.as_ref()));
+        publish(&self.progress, Progress { carries, released, obstacle, endpoint });
     }
 
     async fn perform(&mut self, step: &Step, assignment: Option<&Assignment>) -> Result<(), Problem> {
@@ -189,7 +196,8 @@ impl Worker {
             (Step::Confirm, Some((_, claim))) => {
                 self.steps.journal.change(|entries| entries.released = claim.holder.id.clone())
             }
-            (Step::Install, Some((assignment, _))) => {
+            (Step::Install, Some((assignment, claim))) => {
+                self.look_at_network(claim).await;
                 let data = secret(assignment, assignment.host.spec.installation_secret.as_ref()).await?;
                 match data.get(PLAN) {
                     Some(plan) => self.steps.install_plan(&plan.0).await,
@@ -198,27 +206,43 @@ impl Worker {
             }
             (Step::Bootstrap, Some((assignment, claim))) => {
                 let data = secret(assignment, assignment.host.spec.bootstrap_secret.as_ref()).await?;
-                let instance = instance_data(&self.flags, &assignment.host, claim).await?;
+                let (facts, endpoint) = self.look_at_network(claim).await;
+                let instance = instance_data(&self.flags, &assignment.host, claim, &facts, &endpoint)?;
                 let value = data.get("value").map(|value| &value.0[..]).unwrap_or_default();
-                let config = CloudConfig::parse(value, Some(&text(&data, "format")), &instance);
-                self.steps
-                    .bootstrap(&config.map_err(|error| Problem::new(Reason::BootstrapDataInvalid, error.to_string()))?)
-                    .await
+                let mut config = CloudConfig::parse(value, Some(&text(&data, "format")), &instance)
+                    .map_err(|error| Problem::new(Reason::BootstrapDataInvalid, error.to_string()))?;
+                config.command_failure_policy = claim.command_failure_policy;
+                self.steps.bootstrap(&config, endpoint).await
             }
             (Step::Recover, _) => self.steps.recover().await,
-            (Step::Finish, _) => self.steps.finish().await,
+            (Step::Finish, Some((_, claim))) => {
+                self.look_at_network(claim).await;
+                self.steps.finish().await
+            }
         }
+    }
+
+    /// Has the coming step reach the cluster without the proxy. Returns the host's facts and the endpoint's addresses.
+    async fn look_at_network(&mut self, claim: &Claim) -> (Facts, Vec<IpAddr>) {
+        let (facts, endpoint) = tokio::join!(Facts::gather(), node::resolve_endpoint(Some(&claim.endpoint)));
+        self.steps.bypass_proxy(ProxyBypass::new(claim, &system_hostname(), &endpoint, &facts.subnets()));
+        (facts, endpoint)
     }
 }
 
-async fn instance_data(flags: &Flags, host: &ByoHost, claim: &Claim) -> Result<InstanceData, Problem> {
-    let (facts, endpoint) = tokio::join!(Facts::gather(), node::resolve_endpoint(Some(&claim.endpoint)));
-    let network = NodeNetwork::choose(&facts, &flags.network(), &endpoint);
+fn instance_data(
+    flags: &Flags,
+    host: &ByoHost,
+    claim: &Claim,
+    facts: &Facts,
+    endpoint: &[IpAddr],
+) -> Result<InstanceData, Problem> {
+    let network = NodeNetwork::choose(facts, &flags.network(), endpoint);
     if let Some(fault) = network.fault.as_ref().filter(|_| !flags.ignore_preflight.contains(&Check::Network.name())) {
         return Err(Problem::new(Reason::PreflightFailed, format!("The bootstrap waits, since {fault}")));
     }
     let hostname = flags.hostname.clone().unwrap_or_else(system_hostname).to_ascii_lowercase();
-    Ok(InstanceData::new(&hostname, &names::provider_id(host.name(), &claim.holder.id), &facts, network))
+    Ok(InstanceData::new(&hostname, &names::provider_id(host.name(), &claim.holder.id), facts, network))
 }
 
 /// The last failed step, and when it may be tried again.

@@ -49,6 +49,10 @@ pub struct ClusterSpec {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = MAX_FAILURE_DOMAINS), inner(regex(pattern = LABEL_VALUE)))]
     pub control_plane_failure_domains: Vec<String>,
+    /// Lets the cluster take hosts whose own subnets overlap the pod or Service ranges in the Cluster's
+    /// spec.clusterNetwork. Such a host can lose its network once the network plugin starts.
+    #[serde(skip_serializing_if = "unset")]
+    pub allow_network_overlap: bool,
 }
 
 impl ClusterSpec {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use kube::core::{DynamicResourceScope, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use super::{Object, cluster::Endpoint, names, unset};
+use super::{Object, cluster::Endpoint, cluster_network::ClusterNetwork, names, unset};
 
 pub const GROUP: &str = "cluster.x-k8s.io";
 const PRE_DRAIN_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
@@ -93,6 +93,8 @@ pub struct CoreCondition {
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterSpec {
     pub paused: bool,
+    #[serde(skip_serializing_if = "unset")]
+    pub cluster_network: ClusterNetwork,
     pub control_plane_endpoint: Endpoint,
     pub control_plane_ref: Named,
     pub infrastructure_ref: Named,

@@ -1,7 +1,8 @@
 //! ByoHost. The manager asks in `spec.claim`; the agent answers in `status.agent`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
+use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,9 @@ use super::{
     Object, Reference,
     condition::{self, Condition},
     kind::kind,
-    legacy, names,
+    legacy,
+    machine::CommandFailurePolicy,
+    names,
     preflight::Survey,
     quantity::Resources,
     reason::Reason,
@@ -62,15 +65,36 @@ pub struct Claim {
     /// The host name or address of the cluster's control plane.
     #[serde(default, skip_serializing_if = "unset")]
     pub endpoint: String,
+    /// The pod and Service ranges in the Cluster's spec.clusterNetwork. Traffic to them bypasses the host's proxy.
+    #[serde(rename = "clusterCIDRs", default, skip_serializing_if = "unset")]
+    pub cluster_cidrs: Vec<String>,
+    /// The Cluster's spec.clusterNetwork.serviceDomain. Traffic to names in it bypasses the host's proxy.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub service_domain: String,
+    /// The ByoMachine's commandFailurePolicy.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub command_failure_policy: CommandFailurePolicy,
     /// The ByoCluster's bundleLookupBaseRegistry.
     #[serde(default, skip_serializing_if = "unset")]
     pub bundle_registry: String,
+    /// The last status.agent.carries.resets after which the manager has removed the host's Node. The agent does not
+    /// try the bootstrap again until the two are equal.
+    #[serde(default, skip_serializing_if = "unset")]
+    #[schemars(with = "i32", range(min = 0))]
+    pub observed_resets: Option<i32>,
     /// True once kubeadm has succeeded. From then on only a release resets the host.
     #[serde(default, skip_serializing_if = "unset")]
     pub bootstrapped: bool,
     /// Asks the agent to reset the host and undo this claim.
     #[serde(default, skip_serializing_if = "unset")]
     pub release: Option<Release>,
+}
+
+impl Claim {
+    /// Whether a Node may be left from an attempt that has been reset. A claim made by v0.6.0 has no such count.
+    pub fn has_unobserved_reset(&self, resets: i32) -> bool {
+        self.observed_resets.is_some_and(|observed| observed < resets)
+    }
 }
 
 /// Which claim, and for whom. Names only, since UIDs do not survive a move.
@@ -257,6 +281,9 @@ pub struct Carried {
     /// The last failure, until a retry succeeds.
     #[serde(default, skip_serializing_if = "unset")]
     pub failure: Option<Problem>,
+    /// How often the host was reset after a bootstrap of this claim had failed.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub resets: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -322,6 +349,13 @@ impl ByoHost {
         self.carried().filter(|carried| carried.holder.id == claim_id)
     }
 
+    /// The agent's count of resets, if it has reset the host and waits for the manager to remove that attempt's Node.
+    pub fn awaited_reset(&self) -> Option<i32> {
+        let claim = self.spec.claim.as_ref()?;
+        let carried = self.progress_of(&claim.holder.id).filter(|carried| carried.stage == Stage::Installed)?;
+        Some(carried.resets).filter(|resets| claim.has_unobserved_reset(*resets))
+    }
+
     /// Whether the agent has confirmed that nothing of this claim is left. A report that merely lacks the claim may
     /// be older than the agent's start on it.
     pub fn has_released(&self, claim_id: &str) -> bool {
@@ -353,16 +387,26 @@ impl ByoHost {
             && (go_agent_reported || self.label(names::BYOMACHINE_NAME).is_some())
     }
 
-    /// The addresses at which the host can be reached, the node's first, then those of the default route's interface.
-    pub fn addresses(&self) -> Vec<std::net::IpAddr> {
+    /// The addresses of the interfaces that are up, with their prefixes, those of the default route's interface first.
+    fn interface_addresses(&self) -> impl Iterator<Item = IpNet> {
         let mut interfaces: Vec<_> = self.status.report.network.iter().filter(|link| link.connected).collect();
         interfaces.sort_by_key(|interface| !interface.is_default);
-        let reachable = |address: &std::net::IpAddr| match address {
-            std::net::IpAddr::V4(v4) => !v4.is_loopback() && !v4.is_link_local(),
-            std::net::IpAddr::V6(v6) => !v6.is_loopback() && !v6.is_unicast_link_local(),
+        let reachable = |address: &IpNet| match address.addr() {
+            IpAddr::V4(v4) => !v4.is_loopback() && !v4.is_link_local(),
+            IpAddr::V6(v6) => !v6.is_loopback() && !v6.is_unicast_link_local(),
         };
         let cidrs = interfaces.into_iter().flat_map(|interface| &interface.ip_addrs);
-        let mut all: Vec<_> = cidrs.filter_map(|cidr| cidr.split('/').next()?.parse().ok()).filter(reachable).collect();
+        cidrs.filter_map(|cidr| cidr.parse().ok()).filter(reachable)
+    }
+
+    /// The subnets that the host is on.
+    pub fn subnets(&self) -> Box<[IpNet]> {
+        self.interface_addresses().map(|address| address.trunc()).collect()
+    }
+
+    /// The addresses at which the host can be reached, the node's first, then those of the default route's interface.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let mut all: Vec<_> = self.interface_addresses().map(|address| address.addr()).collect();
         let picked = self.agent().map(|agent| &agent.node_ips[..]).unwrap_or_default();
         all.sort_by_key(|ip| picked.iter().take(2).position(|it| it.parse() == Ok(*ip)).unwrap_or(usize::MAX));
         all

@@ -67,6 +67,11 @@ pub struct Wishes {
     /// The template of an installer's config. Without it, only hosts whose agent runs with --skip-installation fit.
     #[serde(skip_serializing_if = "unset")]
     pub installer_ref: Option<Reference>,
+    /// What the agent does when a command of the bootstrap data exits with an error. Stop, the default, fails the
+    /// bootstrap there. Continue goes on to the next command, as cloud-init does; a failed kubeadm still stops it.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(with = "CommandFailurePolicy")]
+    pub command_failure_policy: Option<CommandFailurePolicy>,
     /// The ID that ties the Machine to its Node: `byoh://<host>/<6 characters>`. Written by the manager. A machine
     /// that has one never claims another host, so leave it out of templates.
     #[serde(rename = "providerID", skip_serializing_if = "unset")]
@@ -78,6 +83,13 @@ pub struct Wishes {
 pub enum Reuse {
     Prefer,
     Wait,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum CommandFailurePolicy {
+    #[default]
+    Stop,
+    Continue,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

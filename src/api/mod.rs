@@ -2,6 +2,7 @@
 
 pub mod bootstrap_kubeconfig;
 pub mod cluster;
+pub mod cluster_network;
 pub mod condition;
 pub mod core;
 #[cfg(test)]
@@ -29,6 +30,6 @@ pub use kind::{Initialization, Object, Reference};
 pub const VERSION: &str = concat!("v", env!("CARGO_PKG_VERSION"));
 
 /// Keeps empty fields off the wire.
-fn unset<T: Default + PartialEq>(value: &T) -> bool {
+pub fn unset<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -24,6 +24,10 @@ pub const TOOLS: [(&str, Minors); 8] = [
     ("cp", 33..u32::MAX),
     ("losetup", 33..u32::MAX),
 ];
+/// Reported as missing only if iptables is missing too. A release needs either one to remove packet rules.
+pub const NFT: &str = "nft";
+/// The kernel modules that the installer loads.
+pub const MODULES: [&str; 2] = ["overlay", "br_netfilter"];
 /// What an installer would bring.
 pub const KUBERNETES_TOOLS: [&str; 2] = ["kubeadm", "kubelet"];
 pub const KUBELET_PORT: i32 = 10250;
@@ -47,9 +51,15 @@ pub struct Survey {
     /// The cgroup controllers that the kubelet needs and the host lacks.
     #[serde(skip_serializing_if = "unset")]
     pub missing_controllers: Vec<String>,
+    /// Whether the host's top cgroup cannot enable those controllers for its children, as in some containers.
+    #[serde(skip_serializing_if = "unset")]
+    pub undelegated_controllers: bool,
     /// The kernel's release.
     #[serde(skip_serializing_if = "unset")]
     pub kernel: String,
+    /// The kernel modules that a node needs, and that are neither loaded nor found by modprobe.
+    #[serde(skip_serializing_if = "unset")]
+    pub missing_modules: Vec<String>,
     /// The programs that some Kubernetes version needs and that are not on the agent's PATH.
     #[serde(skip_serializing_if = "unset")]
     pub missing_tools: Vec<String>,
@@ -62,6 +72,12 @@ pub struct Survey {
     /// Whether the folder for the installer's downloads is short of free space.
     #[serde(skip_serializing_if = "unset")]
     pub full_cache: bool,
+    /// Why the agent cannot write to its --state-dir.
+    #[serde(skip_serializing_if = "unset")]
+    pub state_dir_fault: String,
+    /// What an earlier cluster has left in the running kernel, which only a reboot removes.
+    #[serde(skip_serializing_if = "unset")]
+    pub reboot_required: Vec<String>,
     /// Whether /var/lib/etcd holds an etcd member's data.
     #[serde(skip_serializing_if = "unset")]
     pub etcd_data: bool,
@@ -94,6 +110,7 @@ pub enum Check {
     Ports,
     Etcd,
     Size,
+    Reboot,
     Swap,
     Firewall,
     Selinux,
@@ -101,9 +118,9 @@ pub enum Check {
 
 impl Check {
     /// The others only ever warn.
-    pub const BLOCKING: [Self; 10] = {
+    pub const BLOCKING: [Self; 11] = {
         use Check::*;
-        [Systemd, Architecture, Cgroups, Kernel, Tools, Network, Disk, Ports, Etcd, Size]
+        [Systemd, Architecture, Cgroups, Kernel, Tools, Network, Disk, Ports, Etcd, Size, Reboot]
     };
 
     pub fn name(self) -> String {
@@ -202,6 +219,7 @@ pub fn findings(report: &Report) -> Option<Vec<Finding>> {
     findings.of_system(survey);
     findings.of_what_is_in_the_way(survey);
     findings.of_size(report);
+    findings.of_modules(survey, agent.skip_installation);
     if agent.skip_installation {
         findings.of_own_installation(survey);
     } else {
@@ -261,6 +279,11 @@ impl Findings<'_> {
             let message = format!("these controllers are off: {missing}. Boot with cgroup_enable= for each");
             self.add(Check::Cgroups, EVERY_MACHINE, message);
         }
+        if survey.undelegated_controllers {
+            let message = "the top cgroup has processes of its own, so it cannot enable controllers for the kubelet. \
+                           Start this container so that /sys/fs/cgroup/cgroup.procs is empty";
+            self.add(Check::Cgroups, EVERY_MACHINE, message);
+        }
         let mut numbers = survey.kernel.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
         if numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|kernel| kernel < (4, 19)) {
             let message = format!("kubeadm refuses kernel {}. Upgrade it to 4.19 or later", survey.kernel);
@@ -269,12 +292,37 @@ impl Findings<'_> {
         for (tool, minors) in TOOLS.into_iter().filter(|(tool, _)| survey.lacks(tool)) {
             self.add(Check::Tools, versions(minors), format!("{tool} is not on the agent's PATH. Install it"));
         }
+        if survey.lacks(NFT) {
+            let message = "neither nft nor iptables is on the agent's PATH, so a release cannot remove packet rules, \
+                           and the host will need a reboot after each. Install nftables";
+            self.add(Check::Tools, WARNING, message);
+        }
         if !survey.network_fault.is_empty() {
             self.add(Check::Network, EVERY_MACHINE, &survey.network_fault);
         }
     }
 
+    /// Without the installer it is only a warning, since some network plugins and snapshotters need neither module.
+    fn of_modules(&mut self, survey: &Survey, skip_installation: bool) {
+        for module in &survey.missing_modules {
+            let kernel = &survey.kernel;
+            let message = format!(
+                "kernel {kernel} has no module {module}. Install its modules (kernel-modules-extra-{kernel} on RHEL \
+                 and its kin), or reboot if the kernel was upgraded"
+            );
+            self.add(Check::Kernel, if skip_installation { WARNING } else { EVERY_MACHINE }, message);
+        }
+    }
+
     fn of_what_is_in_the_way(&mut self, survey: &Survey) {
+        if !survey.reboot_required.is_empty() {
+            let left = list(&survey.reboot_required, "; ");
+            self.add(Check::Reboot, EVERY_MACHINE, format!("an earlier cluster has left {left}. Reboot the host"));
+        }
+        if !survey.state_dir_fault.is_empty() {
+            let message = format!("cannot write to {}. Repair that disk, or move --state-dir", survey.state_dir_fault);
+            self.add(Check::Disk, EVERY_MACHINE, message);
+        }
         if !survey.full_folders.is_empty() {
             let folders = list(&survey.full_folders, " and ");
             self.add(

@@ -10,6 +10,14 @@ use super::{
 /// Those for which all the projects publish files.
 pub const ARCHITECTURES: [&str; 4] = ["amd64", "arm64", "ppc64le", "s390x"];
 
+// The default versions. containerd's are its long-term series that RELEASES.md gives for those Kubernetes versions.
+// `make check-versions` reads these lines.
+const CONTAINERD_BEFORE_1_35: &str = "2.0.14";
+const CONTAINERD: &str = "2.3.9";
+const RUNC: &str = "1.5.4";
+const CNI_PLUGINS: &str = "1.10.0";
+const NEWEST_CRICTL_MINOR: u32 = 38;
+
 /// A semantic version, which is safe in a URL and in a path.
 pub struct Version {
     pub text: String,
@@ -27,21 +35,16 @@ impl Version {
         is_plain.then(|| Self { text: text.into(), series: (major, minor) })
     }
 
-    /// containerd follows the table in its RELEASES.md, and runc what that containerd is tested with. A Kubernetes
-    /// newer than the table gets its last row: those files exist, and a new crictl comes out after its Kubernetes.
+    /// A Kubernetes newer than the table gets its last row: those files exist, and a new crictl comes out after its
+    /// Kubernetes.
     pub fn default_of(&self, component: Component) -> String {
-        let (containerd, runc) = match self.series {
-            series if series <= (1, 29) => ("1.7.34", "1.3.6"),
-            (1, 30..=34) => ("2.0.11", "1.3.6"),
-            (1, 35) => ("2.2.7", "1.3.6"),
-            _ => ("2.3.4", "1.4.3"),
-        };
         match component {
             Component::Kubeadm | Component::Kubelet | Component::Kubectl => self.text.clone(),
-            Component::Crictl => format!("1.{}.0", self.series.min((1, 36)).1),
-            Component::Containerd => containerd.into(),
-            Component::Runc => runc.into(),
-            Component::CniPlugins => "1.9.1".into(),
+            Component::Crictl => format!("1.{}.0", self.series.min((1, NEWEST_CRICTL_MINOR)).1),
+            Component::Containerd if self.series < (1, 35) => CONTAINERD_BEFORE_1_35.into(),
+            Component::Containerd => CONTAINERD.into(),
+            Component::Runc => RUNC.into(),
+            Component::CniPlugins => CNI_PLUGINS.into(),
         }
     }
 }
@@ -154,13 +157,13 @@ mod tests {
                      crictl-v1.34.0-linux-arm64.tar.gz.sha256"
                 ),
                 github(
-                    "containerd/containerd/releases/download/v2.0.11/containerd-static-2.0.11-linux-arm64.tar.gz \
-                     containerd-static-2.0.11-linux-arm64.tar.gz.sha256sum"
+                    "containerd/containerd/releases/download/v2.0.14/containerd-static-2.0.14-linux-arm64.tar.gz \
+                     containerd-static-2.0.14-linux-arm64.tar.gz.sha256sum"
                 ),
-                github("opencontainers/runc/releases/download/v1.3.6/runc.arm64 runc.sha256sum"),
+                github("opencontainers/runc/releases/download/v1.5.4/runc.arm64 runc.sha256sum"),
                 github(
-                    "containernetworking/plugins/releases/download/v1.9.1/cni-plugins-linux-arm64-v1.9.1.tgz \
-                     cni-plugins-linux-arm64-v1.9.1.tgz.sha256"
+                    "containernetworking/plugins/releases/download/v1.10.0/cni-plugins-linux-arm64-v1.10.0.tgz \
+                     cni-plugins-linux-arm64-v1.10.0.tgz.sha256"
                 ),
             ]
         );
@@ -187,8 +190,9 @@ mod tests {
         let defaults = |version| Component::ALL.map(|component| Version::parse(version).unwrap().default_of(component));
         assert_eq!(defaults("v1.99.0-rc.1+build")[0], "1.99.0-rc.1");
         for newer in ["v1.99.0-rc.1", "2.0.0"] {
-            assert_eq!(defaults(newer)[3..], defaults("1.36.0")[3..]);
+            assert_eq!(defaults(newer)[3..], defaults("1.38.0")[3..]);
         }
-        assert_eq!(defaults("1.26.6")[3..5], ["1.26.0", "1.7.34"]);
+        assert_eq!(defaults("1.26.6")[3..5], ["1.26.0", "2.0.14"]);
+        assert_eq!(defaults("1.35.0")[3..5], ["1.35.0", "2.3.9"]);
     }
 }

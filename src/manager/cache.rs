@@ -189,6 +189,10 @@ impl Index {
         }
     }
 
+    pub fn is_empty_under(&self, key: &Key) -> bool {
+        !self.0.lock().contains_key(key)
+    }
+
     pub fn under(&self, key: &Key) -> Vec<Box<str>> {
         self.0.lock().get(key).into_iter().flatten().cloned().collect()
     }

@@ -69,6 +69,8 @@ pub struct Caches {
     pub leases: Cache<Lease>,
     pub requests: Cache<CertificateSigningRequest>,
     pub byo_machines_by_cluster: Index,
+    /// The ByoMachines that have a providerID.
+    pub nodes_by_cluster: Index,
     pub byo_machines_by_picked_host: Index,
     pub hosts_by_released_machine: Index,
     pub open_requests_by_host: Index,

@@ -143,6 +143,7 @@ impl Cached for ByoMachine {
                 ctx.queues.clusters.add(key.beside(&cluster.spec.infrastructure_ref.name));
             }
         }
+        node_changed(ctx, key, old, new);
         let picks = [old, new].map(|machine| machine?.spec.pick.as_ref());
         if picks[0] != picks[1] {
             let [from, to] = picks.map(|pick| Some(key.beside(&pick?.host)));
@@ -155,17 +156,34 @@ impl Cached for ByoMachine {
     }
 }
 
+/// A cluster's first node lets its other machines take hosts whose subnets overlap the cluster's ranges.
+fn node_changed(ctx: &Context, key: &Key, old: Option<&ByoMachine>, new: Option<&ByoMachine>) {
+    let [from, to] = [old, new].map(|machine| {
+        let node = machine.filter(|machine| machine.provider_id().is_some())?;
+        Some(key.beside(node.label(names::CLUSTER_NAME)?))
+    });
+    let first_of = to.as_ref().filter(|cluster| ctx.caches.nodes_by_cluster.is_empty_under(cluster));
+    if from != to {
+        ctx.caches.nodes_by_cluster.relocate(&key.name, from.as_ref(), to.as_ref());
+    }
+    first_of.into_iter().for_each(|cluster| wake_machines_of(ctx, cluster));
+}
+
+fn wake_machines_of(ctx: &Context, cluster: &Key) {
+    for machine in ctx.caches.byo_machines_by_cluster.under(cluster) {
+        ctx.queues.machines.add(cluster.beside(&machine));
+    }
+}
+
 impl Cached for ByoCluster {
     cached_whole_in!(byo_clusters);
 
     fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
         ctx.queues.clusters.add(key.clone());
-        // Its spec says what a machine's failure domain means.
+        // Its spec says what a machine's failure domain means, and whether its host's subnets matter.
         let respecified = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
         if let Some(cluster) = respecified.and_then(|byo| byo.core_owner("Cluster")) {
-            for machine in ctx.caches.byo_machines_by_cluster.under(&key.beside(cluster)) {
-                ctx.queues.machines.add(key.beside(&machine));
-            }
+            wake_machines_of(ctx, &key.beside(cluster));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! One attempt to run a cloud-config, with a record that outlives the agent and a reboot.
 
-use std::ops::Range;
+mod reboots;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
@@ -8,25 +9,29 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::progress::{self, Progress};
-use super::{Changes, CloudConfig, command};
-use crate::agent::host::{FileLedger, FileWrite, Redactor, Runner, Step, StepFailure, disk, node};
+use super::scripts::{self, BOOTCMD, RUNCMD, Script};
+use super::{Changes, CloudConfig};
+use crate::agent::host::{FileLedger, FileWrite, Redactor, Runner, Step, StepFailure, disk, node, sysctl};
 
 const SHELL: &str = include_str!("shell.sh");
 const RECORD_STEP: &str = "recording the bootstrap's progress";
 /// How soon a step shows after the shell has begun it.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
-const BOOTCMD: &str = "bootcmd";
-const RUNCMD: &str = "runcmd";
 const PLAN: &str = "plan.json";
 const PRIVATE_TEXT: &str = "private-text";
 const FINISHED: &str = "finished";
+/// What the shell adds to kubeadm's `NO_PROXY`, one entry a line.
+const NO_PROXY: &str = "no-proxy";
+/// The API server calls each kubelet by its address, and later nodes may be on subnets that this host does not know.
+const PRIVATE_RANGES: [&str; 4] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"];
 
 /// After a crash, call [`Runner::end_leftovers`] first: the earlier agent's shell may still be making progress.
 #[derive(Clone, Debug)]
 pub struct Bootstrap {
     dir: PathBuf,
     sentinel: PathBuf,
+    boot_id: String,
 }
 
 /// The commands of one list, by name. Their text is in files of their own, which go when the bootstrap ends.
@@ -38,10 +43,15 @@ struct Plan {
 impl Bootstrap {
     pub fn new(dir: &Path) -> Self {
         let dir = dir.join("bootstrap");
-        Self { dir: std::path::absolute(&dir).unwrap_or(dir), sentinel: node::SENTINEL.into() }
+        Self {
+            dir: std::path::absolute(&dir).unwrap_or(dir),
+            sentinel: node::SENTINEL.into(),
+            boot_id: sysctl::boot_id(),
+        }
     }
 
-    /// Forgets any earlier attempt, then runs `bootcmd`, `write_files`, the settings and `runcmd`.
+    /// Forgets any earlier attempt, then runs `bootcmd`, `write_files`, the settings and `runcmd`. An attempt that
+    /// [`Self::is_paused`] goes on instead.
     pub async fn start(
         &self,
         config: &CloudConfig,
@@ -49,7 +59,13 @@ impl Bootstrap {
         files: &FileLedger,
         on_step: &(dyn Fn(&str) + Sync),
     ) -> Result<(), StepFailure> {
-        let (bootcmd, runcmd) = self.prepare(config).await.map_err(unrecorded)?;
+        if let Some(next) = self.unpause().map_err(unrecorded)? {
+            let (runcmd, _) = self.read_record().map_err(unrecorded)?;
+            self.restore_volatile_files(config, files)?;
+            self.run(RUNCMD, &runcmd, next, runner, on_step).await?;
+            return self.finish().map_err(unrecorded);
+        }
+        let [bootcmd, runcmd] = self.prepare(config, runner).await.map_err(unrecorded)?;
         self.run(BOOTCMD, &bootcmd, 0, runner, on_step).await?;
         let (early, deferred) = config.files.split_at(config.early_files);
         write_files(early, files, on_step).await?;
@@ -77,9 +93,47 @@ impl Bootstrap {
             return self.sentinel.exists() && node::is_node();
         }
         let Ok((plan, progress)) = self.read_record() else { return true };
-        progress.kubeadm_succeeded_in.is_some()
-            || progress.next() >= plan.steps.len().max(1)
-            || self.dir.join(FINISHED).exists()
+        progress.kubeadm_succeeded_in.is_some() || progress.next() >= plan.steps.len().max(1) || self.is_finished()
+    }
+
+    /// The kubeadm command that was running when the agent or the host went down, if one was.
+    pub fn interrupted_kubeadm(&self) -> Option<usize> {
+        let command = self.progress(RUNCMD).ok()?.interrupted()?;
+        self.has_fact(RUNCMD, command, progress::KUBEADM).then_some(command)
+    }
+
+    /// Records what became of [`Self::interrupted_kubeadm`].
+    pub fn settle_kubeadm(&self, command: usize, has_joined: bool) -> io::Result<()> {
+        let folder = self.dir.join(RUNCMD);
+        match has_joined {
+            true => disk::mark(&progress::path(&folder, command, progress::SUCCEEDED)),
+            false => disk::write_private(&folder.join(progress::FAILED), b"1"),
+        }
+    }
+
+    /// Whether the attempt stopped at a command other than kubeadm's, which exited with an error.
+    pub fn failed_in_users_command(&self) -> bool {
+        let Ok(Some((list, progress))) = self.running_list() else { return false };
+        progress.has_failed && progress.last_begun.is_some_and(|it| !self.has_fact(list, it, progress::KUBEADM))
+    }
+
+    fn is_finished(&self) -> bool {
+        self.dir.join(FINISHED).exists()
+    }
+
+    fn has_fact(&self, list: &str, command: usize, fact: &str) -> bool {
+        progress::path(&self.dir.join(list), command, fact).exists()
+    }
+
+    /// The last list of which a command was begun.
+    fn running_list(&self) -> io::Result<Option<(&'static str, Progress)>> {
+        for list in [RUNCMD, BOOTCMD] {
+            let progress = self.progress(list)?;
+            if progress.last_begun.is_some() {
+                return Ok(Some((list, progress)));
+            }
+        }
+        Ok(None)
     }
 
     /// Runs the commands that remain after kubeadm's, in a shell restored to the last one that ended well.
@@ -88,13 +142,13 @@ impl Bootstrap {
             let remedy = "the node is left as it is; delete its Machine to start afresh";
             StepFailure::new("resuming the bootstrap", format!("{cause}; {remedy}"))
         };
-        if !self.dir.join(FINISHED).exists() {
+        if !self.is_finished() {
             let (plan, progress) = self.read_record().map_err(|error| refusal(&error.to_string()))?;
             let (folder, next) = (self.dir.join(RUNCMD), progress.next());
             if !self.kubeadm_succeeded() {
                 return Err(refusal("kubeadm has not succeeded"));
             }
-            if progress.last_begun == Some(next) && progress::path(&folder, next, progress::KUBEADM).exists() {
+            if progress.last_begun == Some(next) && self.has_fact(RUNCMD, next, progress::KUBEADM) {
                 return Err(refusal(&format!("runcmd has kubeadm in a command after {} was made", node::SENTINEL)));
             }
             progress.rewind(&folder).map_err(unrecorded)?;
@@ -114,19 +168,27 @@ impl Bootstrap {
     }
 
     /// Writes the whole record aside and then moves it into place, so that a partial one always means damage.
-    async fn prepare(&self, config: &CloudConfig) -> io::Result<(Plan, Plan)> {
+    async fn prepare(&self, config: &CloudConfig, runner: &Runner) -> io::Result<[Plan; 2]> {
         disk::remove_file(&self.sentinel).map_err(disk::at(&self.sentinel))?;
         self.forget()?;
         let draft = self.draft();
         let instance_id = config.instance_id.replace('\'', r"'\''");
         let preamble = format!("export INSTANCE_ID='{instance_id}'; ");
-        let bootcmd = write_commands(&draft, BOOTCMD, &config.bootcmd, &preamble, &self.sentinel).await?;
-        let runcmd = write_commands(&draft, RUNCMD, &config.runcmd, "", &self.sentinel).await?;
+        let mut lists = scripts::of(config, &self.sentinel).await?;
+        self.recall_reboots(&mut lists)?;
+        scripts::write(&draft.join(BOOTCMD), &lists[0], &preamble)?;
+        scripts::write(&draft.join(RUNCMD), &lists[1], "")?;
+        let plan = |scripts: Vec<Script>| Plan { steps: scripts.into_iter().map(|script| script.name).collect() };
+        let [bootcmd, runcmd] = lists.map(plan);
+        reboots::link_volatile_files(&draft, config)?;
+        let no_proxy: String =
+            runner.proxy_bypass.entries().chain(PRIVATE_RANGES).map(|it| format!("{it}\n")).collect();
+        disk::write_private(&draft.join(NO_PROXY), no_proxy.as_bytes())?;
         disk::write_private(&draft.join(PRIVATE_TEXT), config.private_text().as_bytes())?;
         disk::write_record(&draft.join(PLAN), &runcmd)?;
         fs::rename(&draft, &self.dir)?;
         self.dir.parent().map_or(Ok(()), disk::sync_dir)?;
-        Ok((bootcmd, runcmd))
+        Ok([bootcmd, runcmd])
     }
 
     fn read_record(&self) -> io::Result<(Plan, Progress)> {
@@ -161,6 +223,7 @@ impl Bootstrap {
     ) -> Result<(), StepFailure> {
         let count = plan.steps.len();
         let Some(mut current) = plan.steps.get(first) else { return Ok(()) };
+        self.note_boot().map_err(unrecorded)?;
         let private_text = self.dir.join(PRIVATE_TEXT);
         let redactor =
             Redactor::hiding(&fs::read_to_string(&private_text).map_err(disk::at(&private_text)).map_err(unrecorded)?);
@@ -186,7 +249,16 @@ impl Bootstrap {
                 (current, announced) = (step, announced + 1);
             }
             if let Ok(result) = ended {
+                self.log_ignored_failures(list, plan, first);
                 return result.map_err(|failure| failure.in_step(current));
+            }
+        }
+    }
+
+    fn log_ignored_failures(&self, list: &str, plan: &Plan, first: usize) {
+        for (command, step) in plan.steps.iter().enumerate().skip(first) {
+            if let Ok(status) = fs::read_to_string(progress::path(&self.dir.join(list), command, progress::IGNORED)) {
+                tracing::warn!("{step} failed with exit code {}, and commandFailurePolicy is Continue", status.trim());
             }
         }
     }
@@ -199,6 +271,7 @@ impl Bootstrap {
         secrets.retain(is_secret);
         secrets.push(self.dir.join(PRIVATE_TEXT));
         secrets.iter().try_for_each(|path| disk::remove_file(path))?;
+        disk::discard_dir(&self.dir.join(reboots::VOLATILE))?;
         disk::discard_dir(&self.dir.join(BOOTCMD))
     }
 }
@@ -215,39 +288,6 @@ async fn write_files(
         tokio::task::yield_now().await;
     }
     Ok(())
-}
-
-/// Writes each whole command of `entries` where the shell looks for it.
-async fn write_commands(
-    dir: &Path,
-    list: &str,
-    entries: &[String],
-    preamble: &str,
-    sentinel: &Path,
-) -> io::Result<Plan> {
-    let folder = dir.join(list);
-    disk::create_private_dir(&folder)?;
-    let runs = command::whole_commands(entries).await.map_err(disk::at(Path::new("bash")))?;
-    let commands: Vec<(Range<usize>, String)> =
-        runs.into_iter().map(|run| (run.clone(), entries[run].join("\n"))).collect();
-    // Cluster API's own command is the one that writes the sentinel. Beside it, "kubeadm join" is likely mere text.
-    let runs_kubeadm = |text: &str| list == RUNCMD && command::kubeadm_action(text).is_some();
-    let is_cluster_apis = |text: &str| runs_kubeadm(text) && text.contains(&*sentinel.to_string_lossy());
-    let from_cluster_api = commands.iter().any(|(_, text)| is_cluster_apis(text));
-    let mut steps = Vec::new();
-    for (index, (run, text)) in commands.iter().enumerate() {
-        let is_kubeadm = if from_cluster_api { is_cluster_apis(text) } else { runs_kubeadm(text) };
-        let preamble = if index == 0 { preamble } else { "" };
-        disk::write_private(
-            &progress::path(&folder, index, progress::SCRIPT),
-            format!("{preamble}{text}\n").as_bytes(),
-        )?;
-        if is_kubeadm {
-            disk::mark(&progress::path(&folder, index, progress::KUBEADM))?;
-        }
-        steps.push(command::step_name(list, run, text, is_kubeadm));
-    }
-    Ok(Plan { steps })
 }
 
 fn unrecorded(error: io::Error) -> StepFailure {

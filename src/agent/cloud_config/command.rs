@@ -10,14 +10,23 @@ use tokio::io::AsyncWriteExt;
 use super::yaml::Node;
 use super::{Error, InstanceData};
 
-/// `kubeadm init` or `join` where a command may start, with the rest of that command.
-static KUBEADM: LazyLock<Regex> = LazyLock::new(|| {
+/// `kubeadm init` or `join`, with the rest of that command.
+static KUBEADM: LazyLock<Regex> =
+    LazyLock::new(|| call_of(r#"kubeadm["']?\s+(?:'?-\S+\s+(?:'?\d+'?\s+)?)*["']?(init|join)\b([^;&|\n]*)"#));
+
+static REBOOT: LazyLock<Regex> = LazyLock::new(|| {
+    let argument = |word: &str| format!(r#"["']?\s[^;&|\n]*?{word}"#);
+    let (systemctl, shutdown, init) = (argument(r"\b(?:reboot|kexec)"), argument(r"(?:-r|--reboot)"), argument("6"));
+    call_of(&format!(r#"(?:reboot|systemctl{systemctl}|shutdown{shutdown}|(?:tel)?init{init})(?:$|[\s;&|)"'])"#))
+});
+
+/// Finds `program` where a command may start.
+fn call_of(program: &str) -> Regex {
     let start = r"(?:^|[;&|({]|\s-c\s)\s*";
     let wrappers =
         r#"(?:'?(?:if|then|do|else|until|exec|command|time|sudo|env|nohup|timeout|-\S+|\d\w*|\w+=\S*)'?\s+)*"#;
-    let kubeadm = r#"["']?(?:[^\s"']*/)?kubeadm["']?\s+(?:'?-\S+\s+(?:'?\d+'?\s+)?)*["']?(init|join)\b([^;&|\n]*)"#;
-    Regex::new(&format!("(?m){start}{wrappers}{kubeadm}")).expect("the pattern is a constant")
-});
+    Regex::new(&format!(r#"(?m){start}{wrappers}["']?(?:[^\s"']*/)?{program}"#)).expect("the pattern is a constant")
+}
 
 /// The shell text of each entry. A comment in the YAML gives an empty one, so that indexes stay those of the data.
 pub(super) fn parse(key: &str, entries: &[Node], instance: &InstanceData) -> Result<Vec<String>, Error> {
@@ -52,7 +61,11 @@ pub(super) fn kubeadm_action(text: &str) -> Option<&str> {
     calls.filter(|(_, [_, rest])| !is_partial(rest)).map(|(_, [action, _])| action).next()
 }
 
-/// A name such as `runcmd[3] (kubeadm join)`. It shows the program at most, since arguments may be secret.
+pub(super) fn calls_reboot(text: &str) -> bool {
+    REBOOT.is_match(text)
+}
+
+/// A name such as `preKubeadmCommands[3] (curl)`. It shows the program at most, since arguments may be secret.
 pub(super) fn step_name(key: &str, entries: &Range<usize>, text: &str, is_kubeadm: bool) -> String {
     let place = match entries.len() {
         1 => format!("{key}[{}]", entries.start),
@@ -137,6 +150,23 @@ mod tests {
             ("kubeadm config print init-defaults", None),
         ] {
             assert_eq!(kubeadm_action(text), action, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_reboot_is_known_only_where_it_is_called() {
+        for (text, reboots) in [
+            ("reboot", true),
+            ("[ ! -f /run/reboot-required ] || sudo /sbin/reboot -f", true),
+            ("'systemctl' '--no-block' 'reboot'", true),
+            ("if true; then shutdown -r +1 'back soon'; fi", true),
+            ("apt-get upgrade\n  init 6", true),
+            ("nohup sh -c 'sleep 2; reboot' &", true),
+            ("rm /run/reboot-required; reboot-notifier", false),
+            ("echo '@reboot true' | crontab; echo reboot", false),
+            ("systemctl mask reboot.target; shutdown -c", false),
+        ] {
+            assert_eq!(calls_reboot(text), reboots, "{text}");
         }
     }
 

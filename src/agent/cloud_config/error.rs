@@ -42,6 +42,12 @@ pub enum Error {
          nor an interface on the endpoint's subnet; give the agent --node-interface"
     )]
     NoDefaultInterface,
+    #[error(
+        "the bootstrap data gives the kubelet the providerID {0}, which is not this host's, so the Machine would never \
+         get its Node; remove provider-id from kubeletExtraArgs in the template, or set it to \
+         {{{{ ds.meta_data.provider_id }}}}"
+    )]
+    ProviderId(String),
 }
 
 impl Error {

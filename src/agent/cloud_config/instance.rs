@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Error, go_template};
 use crate::agent::host::{Facts, NodeNetwork};
+use crate::api::names::sha256_hex;
 
 const PLATFORM: &str = "byoh";
 const INTERFACE_PLACEHOLDER: &str = "DefaultNetworkInterfaceName";
@@ -31,6 +32,16 @@ impl InstanceData {
         &self.hostname
     }
 
+    pub(super) fn provider_id(&self) -> &str {
+        &self.provider_id
+    }
+
+    /// Like a cloud instance's, it is new with each machine. It is a UUID of version 8, made from the provider ID.
+    fn uuid(&self) -> String {
+        let hash = sha256_hex(self.provider_id.as_bytes());
+        format!("{}-{}-8{}-8{}-{}", &hash[..8], &hash[8..12], &hash[13..16], &hash[17..20], &hash[20..32])
+    }
+
     pub(super) fn fill_placeholder(&self, text: &str) -> Result<String, Error> {
         match &self.network.interface {
             Some(interface) => Ok(go_template::render_go_placeholder(text, INTERFACE_PLACEHOLDER, interface)),
@@ -48,7 +59,9 @@ impl InstanceData {
             "hostname": hostname,
             "local-hostname": hostname,
             "instance-id": self.instance_id(),
+            "name": hostname,
             "provider-id": provider_id,
+            "uuid": self.uuid(),
         });
         for ip in &network.addresses {
             meta_data[if ip.is_ipv4() { "local-ipv4" } else { "local-ipv6" }] = ip.to_string().into();

@@ -7,8 +7,11 @@ mod error;
 mod go_template;
 mod instance;
 mod jinja;
+mod kubeadm_config;
 mod node_address;
 mod progress;
+mod provider_id;
+mod scripts;
 mod settings;
 mod write_files;
 mod yaml;
@@ -25,6 +28,7 @@ pub use instance::InstanceData;
 pub use settings::Changes;
 
 use super::host::FileWrite;
+use crate::api::machine::CommandFailurePolicy;
 use settings::Settings;
 use yaml::Node;
 
@@ -48,6 +52,8 @@ pub struct CloudConfig {
     settings: Settings,
     runcmd: Vec<String>,
     instance_id: String,
+    /// From the claim, not from the data.
+    pub command_failure_policy: CommandFailurePolicy,
 }
 
 impl CloudConfig {
@@ -82,8 +88,21 @@ impl CloudConfig {
         {
             return Err(Error::Empty);
         }
+        config.defer_files_of_new_accounts();
+        provider_id::check(&config, instance.provider_id())?;
         node_address::pin(&mut config.files, &instance.network.pinned)?;
         Ok(config)
+    }
+
+    /// A file cannot be given to a user or a group before `users` has made it. All writes to a path keep their order.
+    fn defer_files_of_new_accounts(&mut self) {
+        let deferred = self.files.split_off(self.early_files);
+        let needs_account =
+            |file: &FileWrite| self.settings.users.iter().any(|account| account.may_create(&file.owner));
+        let waiting: Vec<_> = self.files.iter().filter(|it| needs_account(&it.1)).map(|it| it.1.path.clone()).collect();
+        self.files.sort_by_key(|(_, file)| waiting.contains(&file.path));
+        self.early_files = self.files.partition_point(|(_, file)| !waiting.contains(&file.path));
+        self.files.extend(deferred);
     }
 
     /// The text of the files that not everyone may read, which no output may repeat.

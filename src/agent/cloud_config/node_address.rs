@@ -7,18 +7,16 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::Error;
+use super::{Error, kubeadm_config};
 use crate::agent::host::FileWrite;
 
-/// Where Cluster API puts the configuration of `kubeadm init` and of `kubeadm join`.
-const CONFIGURATIONS: [&str; 2] = ["/run/kubeadm/kubeadm.yaml", "/run/kubeadm/kubeadm-join-config.yaml"];
 const NODE_IP: &str = "node-ip";
 
 pub(super) fn pin(files: &mut [(usize, FileWrite)], addresses: &[IpAddr]) -> Result<(), Error> {
     if addresses.is_empty() {
         return Ok(());
     }
-    for (index, file) in files.iter_mut().filter(|(_, file)| CONFIGURATIONS.iter().any(|it| file.path == **it)) {
+    for (index, file) in files.iter_mut().filter(|(_, file)| kubeadm_config::is_one(file)) {
         let problem = "is no kubeadm configuration that this host's node address can be put into; correct it";
         let pinned = str::from_utf8(&file.content).ok().and_then(|text| with_addresses(text, addresses));
         file.content = pinned.ok_or_else(|| Error::invalid(&format!("write_files[{index}]"), problem))?.into_bytes();
@@ -28,17 +26,15 @@ pub(super) fn pin(files: &mut [(usize, FileWrite)], addresses: &[IpAddr]) -> Res
 
 /// The other documents keep their text, which users' commands may search and edit.
 fn with_addresses(text: &str, addresses: &[IpAddr]) -> Option<String> {
-    let is_marker = |line: &str| line.trim_end() == "---";
-    let is_ours = |line: &&str| ["kind: InitConfiguration", "kind: JoinConfiguration"].contains(&line.trim_end());
-    let lines: Vec<_> = text.split_inclusive('\n').collect();
+    let is_ours = |line: &str| ["kind: InitConfiguration", "kind: JoinConfiguration"].contains(&line.trim_end());
     let mut result = String::new();
-    for part in lines.chunk_by(|a, b| !is_marker(a) && !is_marker(b)) {
-        if part.iter().any(is_ours) {
-            let mut document = serde_saphyr::from_str(&part.concat()).ok()?;
+    for part in kubeadm_config::parts(text) {
+        if part.lines().any(is_ours) {
+            let mut document = serde_saphyr::from_str(&part).ok()?;
             set_addresses(&mut document, addresses)?;
             result += &serde_saphyr::to_string(&document).ok()?;
         } else {
-            result.extend(part.iter().copied());
+            result += &part;
         }
     }
     Some(result)

@@ -9,10 +9,18 @@ use crate::agent::host::disk;
 
 /// Set by the agent on a command whose success is kubeadm's.
 pub(super) const KUBEADM: &str = "kubeadm";
+/// Set by the agent on a command whose failure does not stop the bootstrap. The shell then writes its status as IGNORED.
+pub(super) const OPTIONAL: &str = "optional";
+pub(super) const IGNORED: &str = "ignored";
+/// Set by the agent on a command that may reboot the host. The shell sets SAVED once that command's STATE is whole.
+pub(super) const REBOOTS: &str = "reboots";
+pub(super) const SAVED: &str = "saved";
 /// kubeadm had succeeded by the end of this command.
 pub(super) const SUCCEEDED: &str = "succeeded";
 const BEGUN: &str = "begun";
-const DONE: &str = "done";
+pub(super) const DONE: &str = "done";
+/// Holds the status with which the last command that was begun has stopped the bootstrap.
+pub(super) const FAILED: &str = "failed";
 /// The two kinds of file that may hold secrets: a command's text, and the shell's variables after it.
 pub(super) const SCRIPT: &str = "sh";
 pub(super) const STATE: &str = "state";
@@ -21,6 +29,8 @@ pub(super) const STATE: &str = "state";
 pub(super) struct Progress {
     pub last_begun: Option<usize>,
     last_done: Option<usize>,
+    /// Whether the last command that was begun exited with an error. One that a signal ended was merely interrupted.
+    pub has_failed: bool,
     pub kubeadm_succeeded_in: Option<usize>,
 }
 
@@ -30,7 +40,9 @@ pub(super) fn path(folder: &Path, command: usize, fact: &str) -> PathBuf {
 
 impl Progress {
     pub fn read(folder: &Path) -> io::Result<Self> {
-        let mut progress = Self::default();
+        let status = disk::if_present(std::fs::read_to_string(folder.join(FAILED)))?;
+        let has_failed = status.is_some_and(|status| !status.trim().parse::<u8>().is_ok_and(|status| status > 128));
+        let mut progress = Self { has_failed, ..Self::default() };
         for entry in std::fs::read_dir(folder).map_err(disk::at(folder))? {
             let name = entry?.file_name();
             let Some((command, fact)) = name.to_str().and_then(|name| name.split_once('.')) else { continue };
@@ -52,9 +64,14 @@ impl Progress {
         self.last_done.max(self.kubeadm_succeeded_in).map_or(0, |command| command.saturating_add(1))
     }
 
+    /// The command that was running when the shell was ended from outside.
+    pub fn interrupted(&self) -> Option<usize> {
+        self.last_begun.filter(|command| *command >= self.next() && !self.has_failed)
+    }
+
     /// Makes way for a shell that starts at `next`: it takes a command that was begun for one that it began itself.
     pub fn rewind(&self, folder: &Path) -> io::Result<()> {
-        disk::remove_file(&folder.join("failed"))?;
+        disk::remove_file(&folder.join(FAILED))?;
         let mut interrupted = self.last_begun.into_iter().flat_map(|last| (self.next()..=last).rev());
         interrupted.try_for_each(|command| disk::remove_file(&path(folder, command, BEGUN)))
     }

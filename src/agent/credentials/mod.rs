@@ -4,6 +4,7 @@
 
 mod certificate;
 pub mod handover;
+mod identity;
 pub mod takeover;
 
 use std::{
@@ -26,7 +27,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use self::certificate::{Delay, Key, Unauthorized};
+use self::{
+    certificate::{Delay, Key, Unauthorized},
+    identity::credentials_path,
+};
 use super::{
     flags::Flags,
     host::disk::{remove_file, write_private},
@@ -54,10 +58,6 @@ pub struct Credentials {
     auth: AuthInfo,
 }
 
-pub fn path() -> PathBuf {
-    std::env::home_dir().unwrap_or_else(|| "/root".into()).join(".byoh/config")
-}
-
 pub fn current_cluster(kubeconfig: &Kubeconfig) -> anyhow::Result<Cluster> {
     let context = kubeconfig.contexts.iter().find(|named| Some(&named.name) == kubeconfig.current_context.as_ref());
     let name = context.and_then(|named| named.context.as_ref()).map(|context| &context.cluster);
@@ -81,13 +81,14 @@ impl Credentials {
         Ok(Self { client: client::connect_multiplexed(config)?, user, expires, renew_at, cluster, auth })
     }
 
-    pub async fn stored() -> anyhow::Result<Option<Self>> {
-        let credentials = match fs::read(path()) {
+    pub async fn stored(state_dir: &Path) -> anyhow::Result<Option<Self>> {
+        let path = credentials_path(state_dir);
+        let credentials = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             Err(error) => Err(error.into()),
             Ok(bytes) => Self::parse(&bytes).await,
         };
-        credentials.map(Some).with_context(|| format!("cannot use {}", path().display()))
+        credentials.map(Some).with_context(|| format!("cannot use {}", path.display()))
     }
 
     pub fn server(&self) -> &str {
@@ -98,7 +99,7 @@ impl Credentials {
 /// Forgets the management cluster. The key stays, and so does the note that the old token was used.
 pub fn forget(state_dir: &Path) -> io::Result<()> {
     handover::forget(state_dir)?;
-    remove_file(&path())
+    remove_file(&credentials_path(state_dir))
 }
 
 pub struct Enrolment {
@@ -111,19 +112,25 @@ pub struct Enrolment {
 impl Enrolment {
     /// Also returns the stored credentials, or why they will not do.
     pub async fn open(flags: Arc<Flags>, carries_claim: bool) -> anyhow::Result<(Self, Result<Credentials, String>)> {
-        let stored = Credentials::stored().await;
+        let stored = Credentials::stored(&flags.state_dir).await;
         let usable = stored.as_ref().ok().and_then(Option::as_ref);
         let key = Key::load(&flags.state_dir, usable.map(|stored| &stored.auth))?;
-        let host = match usable {
-            // Bootstrap data may change the hostname, and the claim stays with the ByoHost that it was made on.
-            Some(stored) if carries_claim && flags.hostname.is_none() => stored.user.host.clone(),
-            _ => takeover::host().filter(|_| flags.hostname.is_none()).map_or_else(|| flags.host_name(), Ok)?,
+        let enrolled_as = match usable {
+            // The claim stays with the ByoHost that it was made on. A free host that has another name may be a clone.
+            Some(stored) if carries_claim || identity::is_same_machine(&flags.state_dir).await => {
+                Some(stored.user.host.clone())
+            }
+            _ => takeover::host(&flags.state_dir),
         };
+        let host = enrolled_as.filter(|_| flags.hostname.is_none()).map_or_else(|| flags.host_name(), Ok)?;
         let enrolment = Self { flags, key, host, delay: Delay::default() };
         let unusable = match stored {
-            Ok(Some(stored)) if enrolment.is_for_us(&stored.user) => return Ok((enrolment, Ok(stored))),
+            Ok(Some(stored)) if enrolment.is_for_us(&stored.user) => {
+                enrolment.remember().await;
+                return Ok((enrolment, Ok(stored)));
+            }
             Ok(Some(Credentials { user, .. })) => {
-                format!("{} is for another name or key ({}/{})", path().display(), user.namespace, user.host)
+                format!("{} is for another name or key ({}/{})", enrolment.path().display(), user.namespace, user.host)
             }
             Ok(None) => "this host is not enrolled".into(),
             Err(error) => format!("{error:#}"),
@@ -148,6 +155,17 @@ impl Enrolment {
         tracing::info!("enrolling, since {unusable}");
         let credentials = enrolment.enrol(file).await?;
         Ok((enrolment, credentials))
+    }
+
+    fn path(&self) -> PathBuf {
+        credentials_path(&self.flags.state_dir)
+    }
+
+    /// The credentials work without this, so a disk that cannot be written must not stop the agent.
+    async fn remember(&self) {
+        if let Err(error) = identity::remember(&self.flags.state_dir).await {
+            tracing::warn!(%error, "cannot record this host's identity, so keep HOME and the hostname as they are");
+        }
     }
 
     fn is_for_us(&self, user: &HostUser) -> bool {
@@ -216,7 +234,9 @@ impl Enrolment {
             self.delay.note(fault);
             backoff.wait().await;
         }
-        write_private(&path(), text.as_bytes()).with_context(|| format!("cannot write {}", path().display()))?;
+        let path = self.path();
+        write_private(&path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+        self.remember().await;
         Ok(credentials)
     }
 
@@ -227,7 +247,7 @@ impl Enrolment {
         loop {
             let digest = fs::read(file).ok().filter(|content| !content.is_empty()).map(|content| sha256_hex(&content));
             let enrolled_with = fs::read_to_string(self.flags.state_dir.join(ENROLLED_WITH)).ok();
-            if digest.is_some() && digest != tried && (digest != enrolled_with || !path().exists()) {
+            if digest.is_some() && digest != tried && (digest != enrolled_with || !self.path().exists()) {
                 match self.enrol(file).await {
                     Ok(credentials) => drop(current.send_replace(Arc::new(credentials))),
                     Err(error) => {

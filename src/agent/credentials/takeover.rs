@@ -1,11 +1,11 @@
 //! Trades the certificate of v0.5.0's agent, which is in the same file, for one of our own. No token is needed.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use anyhow::{Context, anyhow};
 use kube::config::Kubeconfig;
 
-use super::{Credentials, ENROLLED_WITH, Enrolment, Unauthorized, certificate, current_cluster, path};
+use super::{Credentials, ENROLLED_WITH, Enrolment, Unauthorized, certificate, credentials_path, current_cluster};
 use crate::{
     agent::host::disk::write_private,
     api::{identity::HostUser, legacy, names::sha256_hex},
@@ -13,25 +13,25 @@ use crate::{
 };
 
 /// The Go agent's kubeconfig and the host that it names, if that is what is stored.
-fn stored() -> Option<(Kubeconfig, String)> {
-    let kubeconfig = kubeconfig::parse(&fs::read(path()).ok()?).ok()?;
+fn stored(state_dir: &Path) -> Option<(Kubeconfig, String)> {
+    let kubeconfig = kubeconfig::parse(&fs::read(credentials_path(state_dir)).ok()?).ok()?;
     let (user, ..) = kubeconfig.auth_infos.iter().find_map(|named| certificate::inspect(named.auth_info.as_ref()?))?;
     let host = legacy::host_of_user(&user)?.to_owned();
     Some((kubeconfig, host))
 }
 
-pub fn host() -> Option<String> {
-    stored().map(|(_, host)| host)
+pub fn host(state_dir: &Path) -> Option<String> {
+    stored(state_dir).map(|(_, host)| host)
 }
 
-pub fn is_due() -> bool {
-    stored().is_some()
+pub fn is_due(state_dir: &Path) -> bool {
+    stored(state_dir).is_some()
 }
 
 impl Enrolment {
     /// `None` if there is nothing to take over. After a failure the Go agent's credentials are as they were.
     pub async fn take_over(&self) -> anyhow::Result<Option<Credentials>> {
-        let Some((kubeconfig, _)) = stored() else { return Ok(None) };
+        let Some((kubeconfig, _)) = stored(&self.flags.state_dir) else { return Ok(None) };
         tracing::info!("taking over from v0.5.0's agent. The manager must have been upgraded first");
         // As for the Go agent, which ignored its kubeconfig's.
         let namespace = self.flags.namespace.clone().unwrap_or("default".into());

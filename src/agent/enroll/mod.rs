@@ -9,7 +9,7 @@ mod environment_file;
 mod service;
 mod token;
 
-use std::{collections::BTreeMap, env, io::Write, os::unix::process::CommandExt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, env, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
@@ -20,6 +20,7 @@ use self::{configuration::Configuration, service::Service, token::Token};
 use super::{
     carries_claim,
     credentials::{Credentials, Enrolment, HOW_TO_ENROL, handover, takeover},
+    environment,
     flags::Flags,
     legacy,
 };
@@ -64,7 +65,7 @@ pub async fn run(given: &Flags, timeout: Duration, force: bool) -> anyhow::Resul
     take_on_the_services_environment(configuration.other_variables())?;
     configuration.merge(given)?;
     let flags = Arc::new(configuration.flags()?);
-    legacy::refuse_beside_go_agent()?;
+    legacy::refuse_beside_go_agent(&flags.state_dir)?;
     let service = Service::inspect().await?;
     let token = given.bootstrap_kubeconfig().map(|file| Token::read(file)).transpose()?;
 
@@ -96,13 +97,15 @@ pub async fn run(given: &Flags, timeout: Duration, force: bool) -> anyhow::Resul
 
 /// Starts this program over if the service would have another proxy, or another home: sudo may keep its caller's.
 fn take_on_the_services_environment(configured: BTreeMap<String, String>) -> anyhow::Result<()> {
-    let mut wanted = BTreeMap::from([("HOME".to_owned(), "/root".to_owned())]);
-    wanted.extend(configured);
-    if wanted.iter().all(|(name, value)| env::var(name).as_ref() == Ok(value)) {
-        return Ok(());
-    }
-    let error = std::process::Command::new(env::current_exe()?).args(env::args_os().skip(1)).envs(wanted).exec();
-    Err(error).with_context(|| format!("cannot take on the variables of {}", configuration::PATH))
+    let mut wanted = BTreeMap::from([("HOME".to_owned(), "/root".into())]);
+    wanted.extend(configured.into_iter().map(|(name, value)| (name, value.into())));
+    environment::take_on(wanted)
+}
+
+/// The folders that the service's configuration puts on its PATH, if it sets one.
+pub fn configured_path() -> Vec<PathBuf> {
+    let path = Configuration::read().ok().and_then(|configuration| configuration.variables().remove("PATH"));
+    path.iter().flat_map(env::split_paths).collect()
 }
 
 /// Returns credentials that work, and whether they are new.
@@ -126,7 +129,7 @@ async fn get_credentials(
             }
             format!("{} no longer knows this host", stored.server())
         }
-        Err(_) if takeover::is_due() => match timeout_at(deadline.at, enrolment.take_over()).await {
+        Err(_) if takeover::is_due(&flags.state_dir) => match timeout_at(deadline.at, enrolment.take_over()).await {
             Ok(Ok(Some(credentials))) => return Ok((credentials, true)),
             Ok(Ok(None)) => "this host is not enrolled".into(),
             Ok(Err(error)) => format!("{error:#}"),
@@ -134,7 +137,7 @@ async fn get_credentials(
         },
         Err(unusable) => {
             ensure!(
-                !carries_claim || !matches!(Credentials::stored().await, Ok(Some(_))),
+                !carries_claim || !matches!(Credentials::stored(&flags.state_dir).await, Ok(Some(_))),
                 "{unusable}, and a machine holds this host there; release it first with `byohctl host drain`, or \
                  leave --namespace and --hostname as they were"
             );

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use ipnet::IpNet;
+
 use super::network::{Link, Network};
 
 /// What could not be read is empty or zero.
@@ -72,6 +74,12 @@ impl Facts {
         }
     }
 
+    /// The subnets that the host is on, without the link-local ones.
+    pub fn subnets(&self) -> Vec<IpNet> {
+        let addresses = self.interfaces.iter().filter(|interface| interface.up).flat_map(Interface::routable_addresses);
+        addresses.map(|address| address.trunc()).collect()
+    }
+
     pub fn default_interface(&self) -> Option<&Interface> {
         self.interfaces.iter().find(|interface| interface.is_default)
     }
@@ -92,8 +100,9 @@ fn interfaces(network: &Network) -> Vec<Interface> {
             is_default: Some(link.index) == default,
         }
     };
-    let is_the_hosts =
-        |link: &&Link| Some(link.index) == default || !(link.loopback || link.is_pod_link() || link.is_cluster_link());
+    let is_the_hosts = |link: &&Link| {
+        Some(link.index) == default || !(link.loopback || network.is_container_link(link) || link.is_cluster_link())
+    };
     let mut interfaces: Vec<_> = network.links.iter().filter(is_the_hosts).map(describe).collect();
     interfaces.sort_by(|a, b| a.name.cmp(&b.name));
     interfaces
@@ -147,7 +156,7 @@ mod tests {
     #[test]
     fn interfaces_leave_out_what_comes_and_goes() {
         let links =
-            [("eth1", ""), ("eth0", "veth"), ("veth12ab", "veth"), ("cni0", "bridge"), ("cali0123456789a", "veth")];
+            [("eth1", ""), ("eth0", "veth"), ("veth12ab", "veth"), ("cni0", "bridge"), ("coredns--5d2e41", "veth")];
         let links = links.iter().zip(1..).map(|(&(name, kind), index)| Link {
             index,
             name: name.into(),

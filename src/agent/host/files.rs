@@ -36,7 +36,7 @@ pub(super) struct Attributes {
 impl Owner {
     pub(super) fn ids(&self) -> io::Result<(Option<u32>, Option<u32>)> {
         let id = |kind: &str, name: &str, known: Option<u32>| {
-            let missing = format!("this host has no {kind} {name:?}; create it first, or choose another owner");
+            let missing = format!("this host has no {kind} {name:?}; list it under users, or choose another owner");
             known.or(name.parse().ok()).ok_or(io::Error::other(missing))
         };
         let uid = |name| id("user", name, User::from_name(name)?.map(|user| user.uid.as_raw()));

@@ -15,8 +15,10 @@ pub mod node;
 mod node_network;
 mod output;
 mod processes;
+mod proxy;
 mod redact;
 mod runner;
+pub mod sysctl;
 
 pub use facts::{Facts, Interface};
 pub use failure::StepFailure;
@@ -25,6 +27,7 @@ pub use ledger::{FileLedger, FileWrite};
 pub use lines::{Actor, AddedLine};
 pub use mounts::mount_points;
 pub use node_network::{NetworkChoice, NodeNetwork};
+pub use proxy::ProxyBypass;
 pub use redact::Redactor;
 pub use runner::{Runner, Step};
 

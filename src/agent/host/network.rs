@@ -101,6 +101,14 @@ impl Network {
         Ok(Self { links, addresses: addresses.into_iter().flatten().collect(), routes })
     }
 
+    /// Whether the link is the host's end of a pair whose other end is in a pod, or in any other container. Plugins name
+    /// these as they like, and give them no address, or one with no subnet.
+    pub fn is_container_link(&self, link: &Link) -> bool {
+        let has_subnet =
+            |address: &Address| address.link == link.index && !address.is_link_local() && !address.stands_alone();
+        link.is_pair() && !self.addresses.iter().any(has_subnet)
+    }
+
     /// The link of the best default route, IPv4 before IPv6.
     pub fn default_link(&self) -> Option<u32> {
         let usable = |route: &&Route| route.prefix == 0 && route.message.header.kind == RouteType::Unicast;
@@ -115,11 +123,15 @@ impl Link {
             || CLUSTER_LINK_PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
     }
 
-    /// Also true of other containers' links, which come and go in the same way.
-    pub fn is_pod_link(&self) -> bool {
+    fn is_pair(&self) -> bool {
+        matches!(self.kind.as_str(), "veth" | "netkit")
+    }
+
+    /// Whether Calico, Cilium or the CNI project's plugins could have made it. Only such a link is ever removed.
+    pub fn is_named_as_pod_link(&self) -> bool {
         let is_hash = |rest: &str| rest.len() >= 8 && rest.bytes().all(|byte| byte.is_ascii_hexdigit());
         let hashed = ["cali", "lxc"].iter().filter_map(|prefix| self.name.strip_prefix(prefix)).any(is_hash);
-        matches!(self.kind.as_str(), "veth" | "netkit") && (hashed || self.name.starts_with("veth"))
+        self.is_pair() && (hashed || self.name.starts_with("veth"))
     }
 }
 

@@ -139,8 +139,7 @@ impl Process {
     }
 
     fn identity(&self) -> Identity {
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Identity { boot_id: boot_id.trim().to_owned(), pid: self.pid, start_ticks: self.start_ticks }
+        Identity { boot_id: super::sysctl::boot_id(), pid: self.pid, start_ticks: self.start_ticks }
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::process::{Child, Command};
 
 use super::output::Output;
 use super::processes::{Family, MARK_VARIABLE};
+use super::proxy::{NO_PROXY_VARIABLES, ProxyBypass};
 use super::{Redactor, StepFailure, disk};
 
 const DEFAULT_RESET_TIMEOUT: Duration = Duration::from_secs(5 * 60);
@@ -22,6 +23,8 @@ const AGENT_VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_U
 pub struct Runner {
     dir: PathBuf,
     reset_timeout: Duration,
+    /// Added to `NO_PROXY` for every step, if the agent has a proxy.
+    pub proxy_bypass: ProxyBypass,
 }
 
 /// A bash script to run, in `/` and with the agent's environment.
@@ -49,7 +52,8 @@ struct Running {
 impl Runner {
     pub fn new(dir: &Path) -> Self {
         let dir = dir.join("running");
-        Self { dir: std::path::absolute(&dir).unwrap_or(dir), reset_timeout: DEFAULT_RESET_TIMEOUT }
+        let dir = std::path::absolute(&dir).unwrap_or(dir);
+        Self { dir, reset_timeout: DEFAULT_RESET_TIMEOUT, proxy_bypass: ProxyBypass::default() }
     }
 
     /// Sets how long `kubeadm reset` may take.
@@ -123,6 +127,9 @@ impl Runner {
         command.env(MARK_VARIABLE, &running.family.mark);
         for variable in AGENT_VARIABLES {
             command.env_remove(variable);
+        }
+        if let Some(no_proxy) = self.proxy_bypass.no_proxy(|name| std::env::var(name).ok()) {
+            command.envs(NO_PROXY_VARIABLES.map(|name| (name, &no_proxy)));
         }
         command.stdin(if step.holds_output_open { reader.try_clone()?.into() } else { Stdio::null() });
         command.stdout(writer.try_clone()?).stderr(writer);

@@ -1,15 +1,14 @@
 //! The modules and sysctls that a node needs, now and after a reboot.
 
-use std::{
-    fs,
-    net::IpAddr,
-    path::{Path, PathBuf},
-};
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::Installation;
-use crate::agent::host::{Facts, Interface, StepFailure, disk};
+use crate::{
+    agent::host::{Facts, Interface, StepFailure, sysctl},
+    api::preflight::MODULES,
+};
 
 const MODULES_FILE: &str = "/etc/modules-load.d/byoh.conf";
 /// It sorts after 99-sysctl.conf, where hardening guides turn forwarding off.
@@ -24,7 +23,10 @@ for module; do
     br_netfilter) [[ -d /proc/sys/net/bridge ]] ;;
     esac || { echo "install the running kernel's modules, or reboot if the kernel was upgraded"; exit 1; }
 done"#;
-const MODULES: [&str; 2] = ["overlay", "br_netfilter"];
+
+/// Each container's logs and configuration take watches, and the kernel's defaults run out with a few dozen pods.
+const LIMITS: [(&str, &str); 2] =
+    [("fs/inotify/max_user_instances", "8192"), ("fs/inotify/max_user_watches", "524288")];
 
 #[derive(Serialize, Deserialize)]
 pub struct Sysctl {
@@ -35,8 +37,7 @@ pub struct Sysctl {
 }
 
 pub async fn observe() -> Vec<Sysctl> {
-    let current = |key: &str| Some(fs::read_to_string(file(key)).ok()?.trim().to_owned());
-    choose(&Facts::gather().await.interfaces, current)
+    choose(&Facts::gather().await.interfaces, sysctl::get)
 }
 
 fn choose(interfaces: &[Interface], current: impl Fn(&str) -> Option<String>) -> Vec<Sysctl> {
@@ -50,6 +51,9 @@ fn choose(interfaces: &[Interface], current: impl Fn(&str) -> Option<String>) ->
         wanted.extend(keys.filter(|key| current(key).as_deref() == Some("1")).map(|key| (key, "2")));
         wanted.push(("net/ipv6/conf/all/forwarding".into(), "1"));
     }
+    let number = |text: &str| text.parse::<u64>().ok();
+    let is_lower = |(key, least): &(&str, &str)| current(key).is_some_and(|now| number(&now) < number(least));
+    wanted.extend(LIMITS.into_iter().filter(is_lower).map(|(key, least)| (key.to_owned(), least)));
     // Without br_netfilter its keys are missing, and bridges behave as they do at 0.
     let sysctl = |(key, wanted): (String, &str)| Sysctl {
         earlier: current(&key).unwrap_or_else(|| "0".into()),
@@ -81,21 +85,26 @@ pub fn restore(sysctls: &[Sysctl]) -> Result<(), StepFailure> {
     sysctls.iter().rev().try_for_each(|sysctl| set(&sysctl.key, &sysctl.earlier))
 }
 
+/// A host that is a container cannot set the limits, and a node works without them.
 fn set(key: &str, value: &str) -> Result<(), StepFailure> {
-    let written = disk::if_present(fs::read_to_string(file(key))).and_then(|current| match current {
-        Some(current) if current.trim() != value => fs::write(file(key), value),
-        _ => Ok(()),
-    });
-    written.map_err(|error| StepFailure::new(format!("setting sysctl {key} to {value}"), error))
-}
-
-fn file(key: &str) -> PathBuf {
-    Path::new("/proc/sys").join(key)
+    if LIMITS.iter().any(|(limit, _)| *limit == key) {
+        sysctl::try_to_set(key, value);
+        return Ok(());
+    }
+    sysctl::set(key, value)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_limit_is_raised_and_never_lowered() {
+        let chosen = choose(&[], |key| key.starts_with("fs/").then(|| "10000".into()));
+        let limits: Vec<_> =
+            chosen[3..].iter().map(|sysctl| (&*sysctl.key, &*sysctl.wanted, &*sysctl.earlier)).collect();
+        assert_eq!(limits, [("fs/inotify/max_user_watches", "524288", "10000")]);
+    }
 
     #[test]
     fn ipv6_is_forwarded_only_where_it_is_needed_and_the_default_route_survives() {

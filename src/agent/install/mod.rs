@@ -112,6 +112,11 @@ impl<'a> Installation<'a> {
         disk::discard_dir(&self.dir).map_err(|error| StepFailure::new("forgetting the installation", error))
     }
 
+    /// Where the programs were put, if any were.
+    pub fn bin_dir(&self) -> Option<PathBuf> {
+        Some(self.earlier().ok()??.bin_dir)
+    }
+
     fn earlier(&self) -> Result<Option<Earlier>, StepFailure> {
         disk::read_record(&self.record_path())
             .map_err(|error| StepFailure::new("reading the host's earlier state", error))

@@ -23,6 +23,9 @@ const UNITS: [&str; 7] = [
 ];
 /// Unlike a mask, this works on a unit file in /etc, and fails no unit that requires this one.
 const NEVER_START: &str = "[Unit]\nConditionPathExists=!/\n";
+/// While a device is in use, systemd lists a unit for each of its links. Those are not there to be started.
+const START_UNIT: &str =
+    r#"[[ $(systemctl show --property=LoadState --value -- "$2") == not-found ]] || systemctl "$1" -- "$2""#;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Swap {
@@ -97,13 +100,13 @@ pub fn restore_fstab() -> Result<(), StepFailure> {
 /// An area that has gone meanwhile is logged, and does not hold up the release.
 pub async fn turn_on(installation: &Installation<'_>, swap: &Swap) {
     let is_on = |area: &Area| areas(&read("/proc/swaps").unwrap_or_default()).iter().any(|on| on.path == area.path);
-    if swap.areas.iter().all(is_on) {
-        return;
-    }
     // Units come first, because some make their device. A service may still count as started.
     for unit in swap.units.iter().filter(|unit| unit.was_running) {
+        if swap.areas.iter().all(is_on) {
+            return;
+        }
         let verb = if unit.name.ends_with(".swap") { "start" } else { "restart" };
-        installation.try_to("turning on swap", "systemctl \"$1\" -- \"$2\"", &[verb, &unit.name]).await;
+        installation.try_to("turning on swap", START_UNIT, &[verb, &unit.name]).await;
     }
     for area in swap.areas.iter().filter(|area| !is_on(area)) {
         // The kernel hands out the negative priorities itself.

@@ -15,11 +15,11 @@ use crate::agent::credentials::takeover;
 const MAIN_PACKAGE: &[u8] = b"/cluster-api-provider-bringyourownhost/agent\n";
 const BUILD_INFO_BYTES: u64 = 64 * 1024;
 
-pub fn refuse_beside_go_agent() -> anyhow::Result<()> {
+pub fn refuse_beside_go_agent(state_dir: &std::path::Path) -> anyhow::Result<()> {
     let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
     // While the credentials are v0.5.0's no agent of ours has run here, so the name alone gives away a packed program.
-    let by_name = takeover::is_due();
+    let by_name = takeover::is_due(state_dir);
     match pids.find(|pid| is_go_agent(*pid, by_name)) {
         None => Ok(()),
         Some(pid) => bail!(

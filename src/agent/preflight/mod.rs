@@ -1,6 +1,7 @@
 //! Looks at the host for what would keep it from becoming a node, and changes nothing. `api::preflight` judges it.
 
 mod firewall;
+mod kernel;
 
 use std::{
     fs, io,
@@ -10,19 +11,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::{
+    errno::Errno,
+    unistd::{AccessFlags, access},
+};
 use tokio::net::TcpSocket;
 
 use super::{
     flags::Flags,
     host::{Facts, NodeNetwork, node},
 };
-use crate::api::preflight::{CONTROL_PLANE_PORTS, KUBELET_PORT, KUBERNETES_TOOLS, LEAST_FREE_GIB, Survey, TOOLS};
+use crate::api::preflight::{CONTROL_PLANE_PORTS, KUBELET_PORT, KUBERNETES_TOOLS, LEAST_FREE_GIB, NFT, Survey, TOOLS};
 
 /// Reading the firewall takes other programs, so it is done less often than the rest.
 const FIREWALL_PERIOD: Duration = Duration::from_secs(60);
 const DATA_FOLDERS: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
-const V1_CONTROLLERS: [&str; 7] = ["cpu", "cpuacct", "cpuset", "devices", "freezer", "memory", "pids"];
-const V2_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
 #[derive(Default)]
 pub struct Surveyor {
@@ -46,6 +49,7 @@ impl Surveyor {
         let mut survey = Survey {
             kernel: facts.kernel_version.clone(),
             network_fault: network.fault.clone().unwrap_or_default(),
+            missing_modules: kernel::missing_modules().await,
             ignored: flags.ignore_preflight.clone(),
             ..system(Path::new("/"), &path, flags.skip_installation)
         };
@@ -53,6 +57,10 @@ impl Surveyor {
         if !claimed && !node::is_node() {
             let ports = [KUBELET_PORT].into_iter().chain(CONTROL_PLANE_PORTS);
             survey.ports_in_use = ports.filter(|port| u16::try_from(*port).is_ok_and(is_in_use)).collect();
+            let state_dir = flags.state_dir.display();
+            survey.state_dir_fault =
+                write_fault(&flags.state_dir).map(|it| format!("{state_dir}: {it}")).unwrap_or_default();
+            survey.reboot_required = node::RebootRequired::new(&flags.state_dir).leftovers().into_iter().collect();
             survey.etcd_data = Path::new("/var/lib/etcd/member").exists();
             survey.swap = fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1);
             let folders = DATA_FOLDERS.into_iter().chain([flags.download_path.as_str()]);
@@ -87,26 +95,30 @@ fn system(root: &Path, path: &[PathBuf], skip_installation: bool) -> Survey {
         |file: PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     let has = |tool: &str| path.iter().any(|folder| is_program(folder.join(tool)));
     let own = KUBERNETES_TOOLS.into_iter().filter(|_| skip_installation);
-    let tools = TOOLS.into_iter().map(|(tool, _)| tool).chain(own);
-    let (cgroups, missing_controllers) = cgroups(&root.join("sys/fs/cgroup"));
+    let tools = TOOLS.into_iter().map(|(tool, _)| tool).chain(own).chain((!has("iptables")).then_some(NFT));
+    let (cgroups, missing_controllers) = kernel::cgroups(&root.join("sys/fs/cgroup"));
     Survey {
         systemd: root.join("run/systemd/system").is_dir() && has("systemctl"),
         cgroups: cgroups.into(),
         missing_controllers: missing_controllers.into_iter().map(String::from).collect(),
+        undelegated_controllers: kernel::cannot_delegate(&root.join("sys/fs/cgroup")),
         missing_tools: tools.filter(|tool| !has(tool)).map(String::from).collect(),
         selinux_enforcing: fs::read(root.join("sys/fs/selinux/enforce")).is_ok_and(|mode| mode.starts_with(b"1")),
         ..Survey::default()
     }
 }
 
-/// The version, and the controllers that are missing. A hybrid host counts as v1, as it does for the kubelet.
-fn cgroups(folder: &Path) -> (&'static str, Vec<&'static str>) {
-    if let Ok(present) = fs::read_to_string(folder.join("cgroup.controllers")) {
-        let is_missing = |wanted: &&str| !present.split_whitespace().any(|controller| controller == *wanted);
-        return ("v2", V2_CONTROLLERS.into_iter().filter(is_missing).collect());
+/// Why the agent could not keep its journal there, found without writing.
+fn write_fault(folder: &Path) -> Option<io::Error> {
+    let existing = folder.ancestors().find(|path| path.symlink_metadata().is_ok())?;
+    if !existing.is_dir() {
+        return Some(Errno::ENOTDIR.into());
     }
-    let missing: Vec<_> = V1_CONTROLLERS.into_iter().filter(|it| !folder.join(it).join("tasks").exists()).collect();
-    if missing.len() == V1_CONTROLLERS.len() { ("", Vec::new()) } else { ("v1", missing) }
+    // A file system that counts neither blocks nor files has no limit on them.
+    let is_full =
+        |size: rustix::fs::StatVfs| (size.f_blocks > 0 && size.f_bfree == 0) || (size.f_files > 0 && size.f_ffree == 0);
+    let full = rustix::fs::statvfs(existing).is_ok_and(is_full).then_some(Errno::ENOSPC);
+    access(existing, AccessFlags::W_OK).err().or(full).map(io::Error::from)
 }
 
 fn free_bytes(folder: &str) -> Option<u64> {
@@ -155,6 +167,16 @@ mod tests {
         ] {
             let survey = survey_of(files);
             assert_eq!((survey.cgroups.as_str(), survey.missing_controllers.join(" ").as_str()), (version, missing));
+        }
+    }
+
+    #[test]
+    fn a_containers_top_cgroup_with_a_process_in_it_passes_no_controller_on() {
+        for (kind, processes, expected) in
+            [("cgroup.type", "0\n", true), ("cgroup.type", "", false), ("other", "2\n", false)]
+        {
+            let files = [(&*format!("sys/fs/cgroup/{kind}"), "domain\n"), ("sys/fs/cgroup/cgroup.procs", processes)];
+            assert_eq!(survey_of(&files).undelegated_controllers, expected, "{kind} {processes:?}");
         }
     }
 

@@ -57,6 +57,7 @@ pub fn adopted(host: &ByoHost, node_of: Option<&str>, claim_id: String, now: Tim
         bundle_registry: annotation(names::BUNDLE_REGISTRY),
         bootstrapped,
         release: is_ordered_clean.then_some(Release { requested_at: Time(now), skip_uninstall: false }),
+        ..Claim::default()
     });
     new
 }

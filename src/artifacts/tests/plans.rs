@@ -110,7 +110,7 @@ fn the_stored_format_is_read_and_a_later_one_refused() {
     let stored = json!({
         "format": 1, "kubernetesVersion": "1.34.3", "architecture": "amd64", "source": {"mirror": "/srv"},
         "access": {"ca": null, "login": {"username": "me", "password": "hunter2"}},
-        "releases": {"cni-plugins": {"version": "1.9.1", "sha256": "ab"}},
+        "releases": {"cni-plugins": {"version": "1.10.0", "sha256": "ab"}},
         "containerd": {"sandboxImage": null, "imageRepository": "a.example", "registries": [
             {"name": "docker.io", "server": {"url": "", "access": {"ca": "pem", "login": null}}, "mirrors": []},
         ]},

@@ -6,6 +6,7 @@ use crate::{
     api::{
         Object,
         cluster::ByoCluster,
+        cluster_network::{ClusterRange, overlap},
         condition::Verdict,
         core::{Cluster, Machine},
         host::ByoHost,
@@ -69,6 +70,12 @@ pub fn demand(ctx: &Context, byo: &ByoMachine, machine: &Machine, cluster: &Clus
     };
     let dealt_out = machine.is_control_plane() && !cluster.spec.control_plane_ref.name.is_empty();
     let mut demand = Demand::new(&byo.spec.wishes, machine);
+    demand.cluster_ranges = ranges_to_avoid(byo_cluster.as_ref(), cluster);
+    // A cluster's ranges cannot change once it has nodes, and it must still scale and be upgraded. Without a ByoCluster
+    // there would be no override.
+    demand.refuses_overlap = !demand.cluster_ranges.is_empty()
+        && byo_cluster.is_some()
+        && ctx.caches.nodes_by_cluster.is_empty_under(&Key::of(cluster));
     demand.zone = Zone {
         advisory: dealt_out && byo_cluster.as_ref().is_some_and(unasked),
         label: byo_cluster.unwrap_or_default().spec.zone_label().into(),
@@ -78,6 +85,21 @@ pub fn demand(ctx: &Context, byo: &ByoMachine, machine: &Machine, cluster: &Clus
     let has_preference = demand.zone.advisory || byo.spec.wishes.host_reuse.is_some();
     demand.patient = has_preference && Timestamp::now() < end_of_patience(byo);
     demand
+}
+
+fn ranges_to_avoid(byo_cluster: Option<&ByoCluster>, cluster: &Cluster) -> Vec<ClusterRange> {
+    let is_allowed = byo_cluster.is_some_and(|byo| byo.spec.allow_network_overlap);
+    if is_allowed { Vec::new() } else { cluster.spec.cluster_network.ranges() }
+}
+
+/// For a host that a cluster has taken although their networks overlap.
+pub fn overlap_warning(ctx: &Context, cluster: &Cluster, host: &ByoHost) -> Option<String> {
+    let overlap = overlap(&ranges_to_avoid(byo_cluster(ctx, cluster).as_ref(), cluster), &host.subnets())?;
+    Some(format!(
+        "ByoHost {} is on {overlap}. Pods may not reach that subnet, and the host may lose its network. To accept \
+         that, set spec.allowNetworkOverlap on the ByoCluster",
+        host.name()
+    ))
 }
 
 /// From then on the machine takes any host that fits.

@@ -92,6 +92,7 @@ impl<'a> Provisioning<'a> {
     fn terms(&self) -> Claim {
         let byo_cluster =
             self.ctx.caches.byo_clusters.get(&Key::new(self.byo.ns(), &self.cluster.spec.infrastructure_ref.name));
+        let network = &self.cluster.spec.cluster_network;
         Claim {
             holder: Holder {
                 id: claim::new_claim_id(),
@@ -102,7 +103,11 @@ impl<'a> Provisioning<'a> {
             machine_namespace: String::new(),
             kubernetes_version: self.machine.kubernetes_version().into(),
             endpoint: self.cluster.spec.control_plane_endpoint.host.clone(),
+            cluster_cidrs: network.ranges().iter().map(|range| range.cidr.to_string()).collect(),
+            service_domain: network.service_domain.clone(),
+            command_failure_policy: self.byo.spec.wishes.command_failure_policy.unwrap_or_default(),
             bundle_registry: byo_cluster.map(|byo| byo.spec.bundle_lookup_base_registry).unwrap_or_default(),
+            observed_resets: Some(0),
             bootstrapped: false,
             release: None,
         }
@@ -198,6 +203,9 @@ impl<'a> Provisioning<'a> {
             );
             self.ctx.events.warning(self.byo, "OutsideFailureDomain", &message);
         }
+        if let Some(message) = placement::overlap_warning(self.ctx, self.cluster, &host) {
+            self.ctx.events.warning(self.byo, "NetworkOverlap", &message);
+        }
         self.advance(host).await
     }
 
@@ -269,6 +277,16 @@ impl<'a> Provisioning<'a> {
                 Sight::Connecting => {}
             }
         }
+        if let Some(resets) = host.awaited_reset() {
+            match self.old_nodes(&host) {
+                Sight::Nodes(nodes) if !nodes.is_empty() => delay = self.remove_old_nodes(&host, &nodes).await?,
+                // The cluster may be unreachable until this very host is its control plane.
+                Sight::Nodes(_) | Sight::Unreachable(_) => {
+                    wanted.spec.claim.iter_mut().for_each(|claim| claim.observed_resets = Some(resets));
+                }
+                Sight::Connecting => {}
+            }
+        }
         let needs_installer = host.is_legacy() || host.agent().is_some_and(|agent| !agent.skip_installation);
         if host.is_legacy() && !legacy::can_install_for(&self.byo.spec.wishes) {
             delay = delay.or(orders::missing_installer(&host, &self.byo.spec.wishes));
@@ -283,18 +301,15 @@ impl<'a> Provisioning<'a> {
     }
 
     async fn remove_old_nodes(&self, host: &ByoHost, nodes: &[workload::Node]) -> Progress {
-        // A Node that was seen before the host was given any bootstrap data cannot be this claim's.
+        // The agent waits for a change to this spec before it runs kubeadm, so a Node that was seen earlier is not live.
         let live = self.server().host(host.name()).await?;
         let Some(node) = nodes.first().filter(|_| live.is_some_and(|live| live.spec == host.spec)) else {
             return Ok(None);
         };
         let failure = workload::change(self.ctx, &Key::of(self.cluster), self.byo.name(), node, Change::Delete);
-        let removing = || {
-            Verdict::no(
-                Reason::RemovingOldNode,
-                format!("Removing Node {}, left from the host's earlier claim", node.name),
-            )
-        };
+        let origin = if host.awaited_reset().is_some() { "a failed bootstrap" } else { "the host's earlier claim" };
+        let removing =
+            || Verdict::no(Reason::RemovingOldNode, format!("Removing Node {}, left from {origin}", node.name));
         Ok(Some(failure.unwrap_or_else(removing)))
     }
 
@@ -305,7 +320,7 @@ impl<'a> Provisioning<'a> {
             Sight::Connecting => return Ok(None),
         };
         let labels = self.byo.node_labels(host);
-        let link = |node, provider_id| {
+        let link = |node: &workload::Node, provider_id| {
             let change = Change::Link { provider_id, labels: labels.clone() };
             workload::change(self.ctx, &Key::of(self.cluster), self.byo.name(), node, change)
         };
@@ -325,7 +340,8 @@ impl<'a> Provisioning<'a> {
             }
             return Ok(Some(Verdict::yes(Reason::Provisioned)));
         }
-        match nodes.iter().min_by_key(|node| !node.provider_id.is_empty()) {
+        let misidentified = || workload::node_with_another_hosts_id(self.ctx, &Key::of(self.cluster), self.byo.name());
+        match &nodes.iter().min_by_key(|node| !node.provider_id.is_empty()).cloned().or_else(misidentified) {
             Some(node) if node.provider_id.is_empty() => {
                 let new = || names::provider_id(host.name(), &claim.holder.id);
                 Ok(link(node, self.byo.provider_id().map_or_else(new, str::to_owned)))

@@ -114,6 +114,7 @@ impl World {
             (_, Some(_)) => (agent.disk.carries, agent.disk.released) = (None, claim.holder.id),
             (None, None) if agent.disk.released != claim.holder.id => {
                 agent.disk.carries = Some(Carried {
+                    resets: 0,
                     holder: claim.holder,
                     stage: Stage::Bootstrapping,
                     step: String::new(),

@@ -8,7 +8,14 @@ use crate::api::machine::Reuse;
 /// The best host for a machine: a predecessor's, then one that spreads the group, then the smallest, so that big hosts
 /// stay free. It fits now, or else is worth waiting for.
 pub fn choose<'a>(hosts: &'a Hosts, demand: &Demand) -> Option<&'a Candidate> {
-    inherited(hosts, demand).or_else(|| spreading(hosts, demand)).or_else(|| hosts.smallest(demand, None))
+    inherited(hosts, demand).or_else(|| spreading(hosts, demand)).or_else(|| smallest(hosts, demand))
+}
+
+/// A host whose subnets overlap the cluster's ranges comes after every other, even where it is allowed.
+fn smallest<'a>(hosts: &'a Hosts, demand: &Demand) -> Option<&'a Candidate> {
+    let best = hosts.smallest(demand, None)?;
+    let without_overlap = || hosts.smallest(&demand.refusing_overlap(), None);
+    best.overlap(demand).and_then(|_| without_overlap()).or(Some(best))
 }
 
 /// Whether the machine would wait for this host, which it cannot have yet.

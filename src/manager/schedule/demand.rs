@@ -1,6 +1,7 @@
 //! What a machine asks of its host.
 
 use crate::api::{
+    cluster_network::ClusterRange,
     core::Machine,
     machine::Wishes,
     preflight::{Minor, Purpose},
@@ -14,6 +15,10 @@ pub struct Demand {
     version: Option<Minor>,
     control_plane: bool,
     pub zone: Zone,
+    /// The cluster's pod and Service ranges. A host whose subnets overlap one is taken last.
+    pub cluster_ranges: Vec<ClusterRange>,
+    /// Such a host is not taken at all.
+    pub refuses_overlap: bool,
     /// The machines that it replaces or stands beside.
     pub group: String,
     /// It would still rather wait for a better host that is on its way back than take a free one.
@@ -32,6 +37,10 @@ pub struct Zone {
 }
 
 impl Demand {
+    pub(super) fn refusing_overlap(&self) -> Self {
+        Self { refuses_overlap: true, ..self.clone() }
+    }
+
     pub fn new(wishes: &Wishes, machine: &Machine) -> Self {
         Self {
             wishes: wishes.clone(),

@@ -14,6 +14,8 @@ mod tests;
 
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
 pub use self::{
     demand::{Demand, Zone},
     hosts::Hosts,
@@ -22,6 +24,7 @@ pub use self::{
 use super::host::metadata;
 use crate::api::{
     Object,
+    cluster_network::{Overlap, overlap},
     host::ByoHost,
     legacy, names,
     preflight::{self, Check, Scope},
@@ -49,6 +52,7 @@ pub struct Candidate {
     name: Arc<str>,
     labels: Box<[Label]>,
     pub capacity: [u64; 3],
+    subnets: Box<[IpNet]>,
     needs_installer: bool,
     go_agent: Option<GoAgent>,
     /// What rules the host out for every machine.
@@ -104,6 +108,7 @@ enum Unfit {
     NoInstaller,
     GoAgent,
     Preflight(Check),
+    NetworkOverlap,
 }
 
 fn exclusion(host: &ByoHost) -> Option<Unfit> {
@@ -143,6 +148,7 @@ impl Candidate {
             name: host.name().into(),
             labels: labels.chain([architecture]).chain(group).map(|(key, value)| label(key, value)).collect(),
             capacity: host.status.report.capacity.amounts(),
+            subnets: host.subnets(),
             needs_installer: !host.is_legacy() && !host.agent().is_some_and(|agent| agent.skip_installation),
             excluded: exclusion(host),
             limits: findings.filter_map(|finding| Some((finding.check, finding.scope?))).collect(),
@@ -197,6 +203,11 @@ impl Candidate {
                 .then_some(Unfit::NoInstaller))
             .or(cannot_install.then_some(Unfit::GoAgent))
             .or_else(|| self.limits.iter().find(|(_, scope)| scope.covers(purpose)).map(|it| Unfit::Preflight(it.0)))
+            .or_else(|| self.overlap(demand).filter(|_| demand.refuses_overlap).map(|_| Unfit::NetworkOverlap))
+    }
+
+    fn overlap(&self, demand: &Demand) -> Option<Overlap> {
+        overlap(&demand.cluster_ranges, &self.subnets)
     }
 
     /// Whether the machine asks for its predecessors' hosts, and this is one.

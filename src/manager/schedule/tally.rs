@@ -1,6 +1,9 @@
 //! Why no host fits, in one line. Each host counts once, under the first thing that rules it out.
 
-use std::{collections::BTreeMap, fmt::Write};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+};
 
 use super::{Demand, Hosts, Unfit};
 use crate::api::{
@@ -38,10 +41,23 @@ pub fn tally(hosts: &Hosts, demand: &Demand) -> String {
             Unfit::NoInstaller => "needing spec.installerRef here, or --skip-installation on the agent",
             Unfit::GoAgent => "with v0.5.0's agent, which cannot run the built-in installer (upgrade the agent)",
             Unfit::Preflight(check) => &failing(check, demand.purpose()),
+            Unfit::NetworkOverlap => &overlapping(hosts, demand),
         };
         let _ = write!(text, "{} {count} {why}", if index == 0 { ":" } else { "," });
     }
     text
+}
+
+/// Names one overlap only, since the hosts may be on many subnets.
+fn overlapping(hosts: &Hosts, demand: &Demand) -> String {
+    let unfit = hosts.iter().filter(|host| host.unfit(demand) == Some(Unfit::NetworkOverlap));
+    let overlaps: BTreeSet<_> = unfit.filter_map(|host| host.overlap(demand)).collect();
+    let example = overlaps.first().map(ToString::to_string).unwrap_or_default();
+    let such_as = if overlaps.len() > 1 { "networks such as " } else { "" };
+    format!(
+        "on {such_as}{example} (create the Cluster with other ranges in spec.clusterNetwork, or set \
+         spec.allowNetworkOverlap on the ByoCluster)"
+    )
 }
 
 fn failing(check: Check, purpose: Purpose) -> String {
@@ -50,13 +66,14 @@ fn failing(check: Check, purpose: Purpose) -> String {
         Check::Systemd => "no systemd",
         Check::Architecture => "an architecture that the installer lacks",
         Check::Cgroups => &format!("cgroups that {version} refuses"),
-        Check::Kernel => &format!("a kernel that {version} refuses"),
+        Check::Kernel => &format!("a kernel that {version} refuses, or that lacks modules"),
         Check::Tools => &format!("missing tools that {version} needs"),
         Check::Network => "no node address",
-        Check::Disk => "too little free disk space",
+        Check::Disk => "too little free disk space, or an unwritable state directory",
         Check::Ports => "ports in use",
         Check::Etcd => "old etcd data",
         Check::Size => "too small for a control plane",
+        Check::Reboot => "a reboot is required",
         Check::Swap | Check::Firewall | Check::Selinux => &check.name(),
     };
     format!("failing preflight ({why})")

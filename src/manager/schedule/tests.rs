@@ -8,6 +8,7 @@ use super::{
     line::{KEPT_FOR, TALLIES_PER_ROUND},
     *,
 };
+use crate::api::cluster_network::ClusterNetwork;
 
 fn host(memory: &str, change: impl Fn(&mut Value)) -> Candidate {
     let mut host = json!({
@@ -75,6 +76,30 @@ fn choice_for(candidates: Vec<Candidate>, wishes: Value, machine: Value) -> Resu
 fn the_smallest_host_that_fits_wins_and_then_the_first_by_name() {
     let hosts = ["64Gi", "8Gi", "16Gi", "16Gi"].map(|memory| host(memory, |_| {})).to_vec();
     assert_eq!(choice(hosts, json!({"minResources": {"memory": "12Gi"}}), ""), Ok("c".into()));
+}
+
+#[test]
+fn a_host_on_the_clusters_own_ranges_is_refused_by_a_new_cluster_and_taken_last_by_any() {
+    let on = |memory: &str, cidr: &str| {
+        let interface = json!({"macAddr": "", "connected": true, "ipAddrs": ["fe80::1/64", cidr]});
+        host(memory, |host| host["status"]["network"] = json!([interface]))
+    };
+    let network: ClusterNetwork = from_value(json!({"pods": {"cidrBlocks": ["192.168.0.0/16", "fe80::/10"]}})).unwrap();
+    let (lan, other_lan, apart) = (on("8Gi", "192.168.1.7/24"), on("8Gi", "192.168.2.7/24"), on("9Gi", "10.0.0.7/24"));
+    let overlap = "subnet 192.168.1.0/24, which overlaps the cluster's pod range 192.168.0.0/16 (create the Cluster with \
+                   other ranges in spec.clusterNetwork, or set spec.allowNetworkOverlap on the ByoCluster)";
+    for (hosts, refuses_overlap, expected) in [
+        (vec![&lan], true, format!("0 of 1 hosts fit: 1 on {overlap}")),
+        (vec![&other_lan, &lan], true, format!("0 of 2 hosts fit: 2 on networks such as {overlap}")),
+        (vec![&lan, &apart], true, "take b".into()),
+        (vec![&lan, &apart], false, "take b".into()),
+        (vec![&lan], false, "take a".into()),
+    ] {
+        let named = |(host, name): (&Candidate, &str)| Candidate { name: name.into(), ..host.clone() };
+        let mut demand = demand(json!({}), json!({}));
+        (demand.cluster_ranges, demand.refuses_overlap) = (network.ranges(), refuses_overlap);
+        assert_eq!(ask(&mut line(hosts.into_iter().zip(["a", "b"]).map(named)), "m", &demand), expected);
+    }
 }
 
 #[test]

@@ -88,6 +88,14 @@ pub fn look(ctx: &Arc<Context>, cluster: &Key, machine: &str, signs: HostSigns) 
     sight
 }
 
+/// A Node that would be taken for the host of a machine that is looking, but for a providerID that names another host.
+pub fn node_with_another_hosts_id(ctx: &Context, cluster: &Key, machine: &str) -> Option<Node> {
+    let workloads = ctx.workloads.0.lock();
+    let workload = workloads.get(cluster)?;
+    let signs = workload.machines.get(machine)?;
+    workload.nodes.values().find(|node| signs.resembles(node) && !signs.matches(node)).cloned()
+}
+
 pub fn stop_looking(ctx: &Context, machine: &Key) {
     let now = Instant::now();
     ctx.workloads.0.lock().retain(|cluster, workload| {
@@ -204,7 +212,9 @@ impl Workload {
     fn node_changed(&mut self, ctx: &Context, cluster: &Key, name: &str, new: Option<Node>) {
         let old = self.nodes.remove(name);
         if old != new {
-            self.wake(ctx, cluster, |signs| old.iter().chain(&new).any(|node| signs.matches(node)));
+            self.wake(ctx, cluster, |signs| {
+                old.iter().chain(&new).any(|node| signs.matches(node) || signs.resembles(node))
+            });
         }
         self.nodes.extend(new.map(|node| (name.into(), node)));
     }

@@ -74,9 +74,11 @@ impl HostSigns {
     }
 
     pub(super) fn matches(&self, node: &Node) -> bool {
-        if let Some(host) = names::host_of_provider_id(&node.provider_id) {
-            return host == self.name;
-        }
+        names::host_of_provider_id(&node.provider_id).map_or_else(|| self.resembles(node), |host| host == self.name)
+    }
+
+    /// By all but the Node's providerID.
+    pub(super) fn resembles(&self, node: &Node) -> bool {
         let known = !self.machine_id.is_empty() && !node.machine_id.is_empty();
         let same_machine = known.then(|| self.machine_id == node.machine_id);
         // Cloned machines share their id, so under another name an address must agree as well.

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::agent::host::{Actor, AddedLine, FileLedger, Redactor, Runner, Step, StepFailure, disk, mount_points};
+use crate::agent::host::{Actor, AddedLine, FileLedger, Redactor, Runner, Step, StepFailure, disk, mount_points, node};
 
 const UNDO_STEP: &str = "undoing mounts, users and ntp";
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -23,6 +23,8 @@ const DELETE_GROUP: &str = r#"groupdel "$1" || (($? == 6 || $? == 8))"#;
 const KEEP_GROUP: &str = r#"getent group "$1" >/dev/null || groupadd --non-unique --gid "$2" "$1""#;
 /// A daemon that outlasts the node, such as containerd, may hold files there. Detaching loses no data.
 const UNMOUNT: &str = r#"umount --no-canonicalize "$1" || umount --no-canonicalize --lazy "$1""#;
+/// A disk that has gone must not keep the host from coming back.
+const REMOUNT: &str = r#"mountpoint --quiet "$1" || mount --target "$1" || true"#;
 /// A service that no longer starts must not keep the host from coming back.
 const SYSTEMCTL: &str = r#"systemctl "$@" || echo "systemctl $* failed; see to it by hand""#;
 
@@ -55,6 +57,11 @@ pub(super) enum Change {
     },
     User(String),
     Mount(PathBuf),
+    /// A new mount, and which of [`node::NODE_DATA`] it had already. Whatever else of it the node makes there goes.
+    Disk {
+        point: PathBuf,
+        entries: Vec<PathBuf>,
+    },
     /// The arguments for systemctl, once the later changes are undone.
     Systemctl(Vec<String>),
 }
@@ -160,8 +167,31 @@ impl<'a> Changes<'a> {
             Change::User(name) => self.run("userdel", DELETE_USER, &[name]).await,
             Change::Mount(point) if mount_points()?.contains(&point) => self.run("umount", UNMOUNT, &[point]).await,
             Change::Mount(_) => Ok(()),
+            Change::Disk { point, entries } => self.remove_node_data(&point, &entries).await,
             Change::Systemctl(arguments) => self.run("systemctl", SYSTEMCTL, &arguments).await,
         }
+    }
+
+    /// Otherwise the next cluster's etcd would start as this one's member, and its kubelet with this one's certificate.
+    async fn remove_node_data(&self, point: &Path, earlier: &[PathBuf]) -> io::Result<()> {
+        let names = node::node_data_in(self.dir.parent().unwrap_or(&self.dir), point)?;
+        let ours: Vec<_> = names.iter().map(|name| point.join(name)).filter(|path| !earlier.contains(path)).collect();
+        if ours.is_empty() {
+            return Ok(());
+        }
+        // The reset has unmounted it, but its line is still in fstab.
+        self.run("mount", REMOUNT, &[point]).await?;
+        let points = mount_points()?;
+        if !points.iter().any(|mounted| mounted == point) {
+            tracing::warn!(mount = %point.display(), "the node's data stays on this disk, which cannot be mounted");
+            return Ok(());
+        }
+        for path in ours.iter().filter(|path| !points.iter().any(|mounted| mounted.starts_with(path))) {
+            let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+            let removed = if is_folder { fs::remove_dir_all(path) } else { disk::remove_file(path) };
+            removed.map_err(disk::at(path))?;
+        }
+        Ok(())
     }
 
     fn load(&self) -> io::Result<Vec<Change>> {

@@ -8,7 +8,7 @@ use regex::Regex;
 
 use super::changes::{Change, Changes};
 use crate::agent::cloud_config::{Error, yaml::Node};
-use crate::agent::host::{Actor, mount_points, resolve_links};
+use crate::agent::host::{Actor, mount_points, node, resolve_links};
 
 const FSTAB: &str = "/etc/fstab";
 /// cloud-init's, but for its dependency on cloud-init's own unit.
@@ -116,7 +116,13 @@ impl Mount {
             return Ok(());
         }
         let mounted = changes.run("mount", r#"mount --target "$1""#, &[given_point.replace(r"\040", " ")]).await;
-        if self.optional || is_mounted()? {
+        if is_mounted()? {
+            let entries = node::NODE_DATA.iter().map(|name| point.join(name));
+            let entries =
+                entries.filter(|path| !path.symlink_metadata().is_err_and(|it| it.kind() == io::ErrorKind::NotFound));
+            return changes.record(Change::Disk { entries: entries.collect(), point });
+        }
+        if self.optional {
             return Ok(());
         }
         // With nofail, mount says nothing of a missing device.

@@ -120,6 +120,12 @@ impl Account {
         })
     }
 
+    /// Whether `owner` names this account, or a group that comes with it. Root is on every host.
+    pub fn may_create(&self, owner: &Owner) -> bool {
+        let is_new = |name: &String| name != "root" && (*name == self.name || self.groups.contains(name));
+        owner.user.iter().chain(&owner.group).any(is_new)
+    }
+
     pub(super) async fn apply(&self, changes: &Changes<'_>) -> io::Result<()> {
         let is_new = User::from_name(&self.name)?.is_none();
         if is_new {

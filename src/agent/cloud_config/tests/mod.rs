@@ -133,6 +133,21 @@ fn words_and_owners_stay_as_written() {
 }
 
 #[test]
+fn a_file_waits_for_the_account_that_owns_it() {
+    let files = "[{path: /a}, {path: /b, defer: true}, {path: /a, owner: ops}, {path: /c, owner: 'root:docker'}, \
+                 {path: /d, owner: 'other:root'}]";
+    let config = parse(&format!("write_files: {files}\nusers: [{{name: ops, groups: 'docker, root'}}, root]")).unwrap();
+    let order: Vec<_> = config.files.iter().map(|(index, _)| *index).collect();
+    assert_eq!((config.early_files, order), (1, vec![4, 0, 2, 3, 1]));
+}
+
+#[test]
+fn the_metadata_has_a_name_and_a_uuid() {
+    let config = parse(&jinja("runcmd: ['{{ ds.meta_data.name }}', '{{ ds.meta_data.uuid }}']")).unwrap();
+    assert_eq!(config.runcmd, ["node1.example.com", "d0648f15-912d-8bf3-8d08-77bbe9fc4602"]);
+}
+
+#[test]
 fn a_refusal_names_the_cause_and_never_quotes_the_data() {
     let file = |fields: &str| format!("write_files: [{{path: /a, {fields}}}]");
     for (data, cause) in [

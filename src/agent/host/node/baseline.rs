@@ -1,16 +1,16 @@
 //! What the host had before its claim, and so must still have after a reset.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ETCD_DIR, PKI_DIR, cni, packet_rules};
+use super::{ETCD_DIR, PKI_DIR, cni, kernel, packet_rules, reboot};
 use crate::agent::host::files::{self, Attributes};
 use crate::agent::host::network::{Network, Route};
-use crate::agent::host::{StepFailure, disk, mounts};
+use crate::agent::host::{Runner, StepFailure, disk, mounts};
 
 const FILE: &str = "baseline.json";
 /// Certificates and CNI configuration are far smaller.
@@ -29,6 +29,13 @@ pub struct Baseline {
     /// See [`cni::snapshot`].
     pub(super) cni_paths: BTreeSet<PathBuf>,
     pub(super) had_etcd_data: bool,
+    /// See [`kernel::sysctls`]. v0.6.0 recorded none of these three.
+    #[serde(default)]
+    pub(super) sysctls: BTreeMap<String, String>,
+    #[serde(default)]
+    pub(super) had_apparmor_profile: Option<bool>,
+    #[serde(default)]
+    pub(super) kernel_objects: Option<reboot::KernelObjects>,
     /// What `kubeadm reset` deletes or a network plugin renames, though it was the operator's.
     files: Vec<KeptFile>,
 }
@@ -55,11 +62,12 @@ impl From<&Route> for RouteKey {
 
 impl Baseline {
     /// Call it before a claim changes anything. Later calls keep the first record.
-    pub async fn record(dir: &Path) -> Result<(), StepFailure> {
+    pub async fn record(runner: &Runner, dir: &Path) -> Result<(), StepFailure> {
         let path = dir.join(FILE);
         if path.exists() {
             return Ok(());
         }
+        kernel::load_conntrack(runner).await;
         let recorded =
             Self::observe().await.and_then(|baseline| disk::write_record(&path, &baseline).map_err(disk::at(&path)));
         recorded.map_err(|error| StepFailure::new("recording the host's state", error))
@@ -88,6 +96,9 @@ impl Baseline {
             packet_rules: packet_rules::snapshot().await,
             cni_paths: cni::snapshot()?,
             had_etcd_data: Path::new(ETCD_DIR).join("member").exists(),
+            sysctls: kernel::sysctls(),
+            had_apparmor_profile: Some(kernel::has_apparmor_profile()),
+            kernel_objects: Some(reboot::KernelObjects::observe()),
             files,
         })
     }
@@ -137,12 +148,28 @@ mod tests {
         assert_eq!([gone, edited].map(|path| fs::read_to_string(path).unwrap()), ["before", "edited"]);
     }
 
+    /// As v0.6.0 wrote it. Every later release must open it.
+    const FORMAT_1: &str = r#"{"version":1,"record":{"mountPoints":["/"],"links":["eth0"],"addresses":["192.0.2.7"],
+      "routes":[{"destination":null,"prefix":0,"protocol":3}],"packetRules":["table ip filter"],"cniPaths":[],
+      "hadEtcdData":true,"files":[]}}"#;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(FILE), FORMAT_1).unwrap();
+        let opened = serde_json::json!(Baseline::load(dir.path()).unwrap());
+        let stored: serde_json::Value = serde_json::from_str(FORMAT_1).unwrap();
+        for (field, value) in stored["record"].as_object().unwrap() {
+            assert_eq!(&opened[field], value, "{field}");
+        }
+    }
+
     #[tokio::test]
     async fn the_first_record_stays() {
         let dir = tempfile::tempdir().unwrap();
         let first = Baseline { links: ["first0".to_owned()].into(), ..Baseline::default() };
         disk::write_record(&dir.path().join(FILE), &first).unwrap();
-        Baseline::record(dir.path()).await.unwrap();
+        Baseline::record(&Runner::new(dir.path()), dir.path()).await.unwrap();
         assert_eq!(Baseline::load(dir.path()).unwrap().unwrap().links, first.links);
     }
 }

@@ -81,9 +81,9 @@ impl Host<'_> {
         if was_there || link.kind.is_empty() || self.network.default_link() == Some(link.index) {
             return false;
         }
-        if link.is_pod_link() {
+        if link.is_named_as_pod_link() {
             // Every container engine calls its links veth*; only the bridge tells them apart.
-            let bridge = self.link(link.controller).filter(|bridge| !bridge.is_pod_link());
+            let bridge = self.link(link.controller).filter(|bridge| !bridge.is_named_as_pod_link());
             return !link.name.starts_with("veth") || bridge.is_some_and(|bridge| self.is_leftover_link(bridge));
         }
         if link.kind == "bridge" {

@@ -2,9 +2,14 @@
 
 mod baseline;
 mod cni;
+mod joined;
+mod kernel;
 mod links;
+mod nftables;
 mod packet_rules;
 mod pods;
+mod reboot;
+mod sandboxes;
 mod volumes;
 
 use std::fs;
@@ -12,12 +17,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use baseline::Baseline;
+pub use joined::has_joined;
 pub use links::resolve as resolve_endpoint;
+pub use reboot::RebootRequired;
+pub use volumes::{NODE_DATA, node_data_in};
 
 use super::{Runner, Step, StepFailure, disk};
 
 /// Cluster API's bootstrap data writes this once kubeadm has succeeded.
 pub const SENTINEL: &str = "/run/cluster-api/bootstrap-success.complete";
+
+pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
 
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 const ETCD_DIR: &str = "/var/lib/etcd";
@@ -30,7 +40,9 @@ const STOP_KUBELET: &str = "\
 [[ -d /run/systemd/system ]] && command -v systemctl >/dev/null || exit 0
 systemctl stop kubelet || ! systemctl is-active --quiet kubelet";
 
+/// It talks to nothing but the cluster, so it needs no proxy.
 const KUBEADM_RESET: &str = r#"
+unset {HTTP,HTTPS}_PROXY {http,https}_proxy
 command -v kubeadm >/dev/null && exec kubeadm reset --force "$@"
 [[ -e /etc/kubernetes/kubelet.conf ]] || exit 0
 echo "this host is a node, but kubeadm is not on the agent's PATH ($PATH); install it there"
@@ -66,18 +78,25 @@ fn is_node_at(root: &Path) -> bool {
 /// Undoes what kubeadm and the cluster did to this host. Safe to repeat, and needs no API server.
 ///
 /// `dir` is where [`Baseline::record`] wrote, if it did. `endpoint` is the control plane's host name or address.
-pub async fn reset(runner: &Runner, dir: &Path, endpoint: Option<&str>) -> Result<(), StepFailure> {
+/// `reboot` is told of what cannot be undone while the host runs.
+pub async fn reset(
+    runner: &Runner,
+    dir: &Path,
+    endpoint: Option<&str>,
+    reboot: &RebootRequired,
+) -> Result<(), StepFailure> {
     let baseline = Baseline::load(dir)?;
     let baseline = baseline.as_ref();
     // While the cluster's own virtual IP or DNS may still be what answers for the name.
     let endpoint = links::resolve(endpoint).await;
     let etcd_pod = fs::read_to_string(ETCD_POD).ok();
+    let was_node = volumes::note_node(dir, etcd_pod.as_deref())?;
 
     runner.run_script("stopping the kubelet", STOP_KUBELET, COMMAND_TIMEOUT).await?;
     // Static pods run on until kubeadm has taken this member out of etcd, which may need its vote.
     let (static_pods, other_pods): (Vec<_>, _) = pods::known().into_iter().partition(|uid| pods::is_static(uid));
     pods::stop(&other_pods).await?;
-    volumes::unmount(runner, baseline, etcd_pod.as_deref()).await?;
+    volumes::unmount(runner, baseline, etcd_pod.as_deref(), reboot).await?;
 
     let mut arguments = Vec::new();
     if etcd_pod.is_none() && baseline.is_some_and(|baseline| baseline.had_etcd_data) {
@@ -95,14 +114,29 @@ pub async fn reset(runner: &Runner, dir: &Path, endpoint: Option<&str>) -> Resul
     pods::stop(&static_pods).await?;
     disk::remove_file(Path::new(SENTINEL)).map_err(|error| StepFailure::new(format!("removing {SENTINEL}"), error))?;
 
+    kernel::remove_pod_cgroups(runner).await?;
+    let earlier_objects = baseline.and_then(|baseline| baseline.kernel_objects.as_ref());
+    reboot::KernelObjects::observe().added_since(earlier_objects).iter().try_for_each(|kind| reboot.add(kind))?;
+
     // The plugins' files tell which links and routes are theirs, so they go last.
     let plugins = cni::Plugins::read(baseline);
-    packet_rules::clean(runner, baseline, &plugins).await?;
+    sandboxes::unmount(baseline, &plugins);
+    kernel::restore_route_localnet(baseline)?;
+    packet_rules::clean(runner, baseline, &plugins, Some(reboot).filter(|_| was_node)).await?;
     links::clean(baseline, &plugins, &endpoint)
         .await
         .map_err(|error| StepFailure::new("cleaning the network", error))?;
     cni::remove_files(baseline).map_err(|error| StepFailure::new("removing CNI files", error))?;
-    baseline.map_or(Ok(()), Baseline::restore_files)
+    let Some(baseline) = baseline else { return Ok(()) };
+    kernel::restore_sysctls(baseline);
+    kernel::unload_apparmor_profile(baseline);
+    baseline.restore_files()
+}
+
+/// The last step of a release, once an installer has turned forwarding off again.
+pub fn restore_network_sysctls(dir: &Path) -> Result<(), StepFailure> {
+    Baseline::load(dir)?.iter().for_each(kernel::restore_what_forwarding_overwrote);
+    Ok(())
 }
 
 /// Removes the CNI configuration that has appeared since the baseline. Installers unpack containerd's sample network,

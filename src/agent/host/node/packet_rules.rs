@@ -1,12 +1,16 @@
 //! Removes the iptables chains and nftables tables of Kubernetes and its network plugins, and no other rule.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::io::ErrorKind;
 use std::process::Stdio;
 
+use serde_json::{Value, json};
+
 use super::cni::Plugins;
-use super::{Baseline, COMMAND_TIMEOUT};
-use crate::agent::host::{Runner, Step, StepFailure};
+use super::nftables::{Ownership, Ruleset};
+use super::{Baseline, COMMAND_TIMEOUT, RebootRequired};
+use crate::agent::host::{Runner, StepFailure};
 
 const CHAIN_PREFIXES: [&str; 7] = ["KUBE-", "cali-", "FLANNEL-", "CILIUM_", "OLD_CILIUM_", "WEAVE", "ANTREA-"];
 /// How plugins sign the rules that they put straight into built-in chains.
@@ -22,10 +26,11 @@ struct Judge<'a> {
     cni_is_shared: bool,
 }
 
-/// One line for each nftables table, and for each iptables chain and rule that could be taken for the cluster's.
+/// One line for each table, and for each chain and rule that could be taken for the cluster's.
 pub(super) async fn snapshot() -> BTreeSet<String> {
     let judge = Judge { earlier: &BTreeSet::new(), cni_is_shared: false };
-    let mut lines: BTreeSet<_> = nft_tables().await.into_iter().collect();
+    let mut lines = ruleset().await.unwrap_or_default().snapshot(&judge);
+    lines.extend(legacy_tables());
     for (tool, saved) in saved_iptables().await {
         for (table, entries) in tables(&saved) {
             let lookalikes = entries.into_iter().filter(|entry| judge.looks_like_the_clusters(entry));
@@ -35,49 +40,81 @@ pub(super) async fn snapshot() -> BTreeSet<String> {
     lines
 }
 
-pub(super) async fn clean(runner: &Runner, baseline: Option<&Baseline>, plugins: &Plugins) -> Result<(), StepFailure> {
+/// Rules that the host has no tool for stay until it reboots, and `reboot` is told of them.
+pub(super) async fn clean(
+    runner: &Runner,
+    baseline: Option<&Baseline>,
+    plugins: &Plugins,
+    reboot: Option<&RebootRequired>,
+) -> Result<(), StepFailure> {
     let nothing = BTreeSet::new();
     let judge =
         Judge { earlier: baseline.map_or(&nothing, |baseline| &baseline.packet_rules), cni_is_shared: plugins.shared };
-    for (tool, saved) in saved_iptables().await {
-        let removals = judge.removals(&tool, &saved);
+    let saved = saved_iptables().await;
+    for (tool, saved) in &saved {
+        let removals = judge.removals(tool, saved);
         if !removals.is_empty() {
             // No line of the removals can be the end mark.
             let script = format!("{tool}-restore --noflush --wait <<'END'\n{removals}END\n");
             runner.run_script(&format!("removing {tool} rules"), &script, COMMAND_TIMEOUT).await?;
         }
     }
-    for table in nft_tables().await.iter().filter(|table| judge.is_leftover_table(table)) {
-        let (name, arguments) = (&format!("removing nftables {table}"), table.split(' ').map(Into::into).collect());
-        runner
-            .run(Step {
-                name,
-                script: r#"nft delete "$@""#,
-                arguments,
-                timeout: Some(COMMAND_TIMEOUT),
-                ..Step::default()
-            })
-            .await?;
+    // A plain `iptables` may be of either kind.
+    let has_tool = |kind| saved.iter().any(|(tool, _)| tool.ends_with(kind) || !tool.contains('-'));
+    let mut rules = ruleset().await;
+    if let Some(before) = rules.as_ref().filter(|_| !has_tool("-nft")) {
+        run_nft(runner, before.iptables_removals(&judge)).await?;
+        rules = ruleset().await;
     }
-    Ok(())
+    if let Some(rules) = &rules {
+        run_nft(runner, rules.table_removals(&judge)).await?;
+    }
+    let misses_nftables = rules.is_none() && saved.is_empty();
+    let misses_legacy = !has_tool("-legacy") && legacy_tables().iter().any(|table| !judge.was_there(table));
+    match reboot {
+        Some(reboot) if misses_nftables => reboot.add("packet rules, which neither nft nor iptables is here to remove"),
+        Some(reboot) if misses_legacy => reboot.add("packet rules, which iptables-legacy is not here to remove"),
+        _ => Ok(()),
+    }
+}
+
+/// Applies all the commands or none.
+async fn run_nft(runner: &Runner, commands: Vec<Value>) -> Result<(), StepFailure> {
+    if commands.is_empty() {
+        return Ok(());
+    }
+    // JSON on one line cannot be the end mark.
+    let script = format!("nft --json --file - <<'END'\n{}\nEND\n", json!({"nftables": commands}));
+    runner.run_script("removing nftables rules", &script, COMMAND_TIMEOUT).await
+}
+
+impl Ownership for Judge<'_> {
+    fn is_clusters_table(&self, name: &str) -> bool {
+        self.is_named(name, &TABLE_PREFIXES, CNI_TABLE_PREFIX)
+    }
+
+    fn is_clusters_chain(&self, name: &str) -> bool {
+        self.is_named(name, &CHAIN_PREFIXES, CNI_CHAIN_PREFIX)
+    }
+
+    fn is_clusters_comment(&self, comment: &str) -> bool {
+        COMMENT_PREFIXES.iter().any(|prefix| comment.starts_with(prefix))
+    }
+
+    fn was_there(&self, line: &str) -> bool {
+        self.earlier.contains(line)
+    }
 }
 
 impl Judge<'_> {
-    /// `table` is a line such as `table ip kube-proxy`.
-    fn is_leftover_table(&self, table: &str) -> bool {
-        let name = table.split(' ').nth(2).unwrap_or_default();
-        !self.earlier.contains(table) && self.is_named(name, &TABLE_PREFIXES, CNI_TABLE_PREFIX)
-    }
-
     fn is_named(&self, name: &str, prefixes: &[&str], cni_prefix: &str) -> bool {
         prefixes.iter().any(|prefix| name.starts_with(prefix)) || !self.cni_is_shared && name.starts_with(cni_prefix)
     }
 
     /// `entry` is `:<chain>` or `-A <chain> <rule>`.
     fn looks_like_the_clusters(&self, entry: &str) -> bool {
-        let is_signed = |comment: &str| COMMENT_PREFIXES.iter().any(|prefix| comment.starts_with(prefix));
-        self.is_named(chain_of(entry), &CHAIN_PREFIXES, CNI_CHAIN_PREFIX)
-            || option(entry, &["--comment"]).is_some_and(is_signed)
+        self.is_clusters_chain(chain_of(entry))
+            || option(entry, &["--comment"]).is_some_and(|comment| self.is_clusters_comment(comment))
     }
 
     /// Input for `iptables-restore --noflush`, which applies each table's part atomically.
@@ -153,8 +190,18 @@ async fn saved_iptables() -> Vec<(String, String)> {
     saved
 }
 
-async fn nft_tables() -> Vec<String> {
-    read("nft", &["list", "tables"]).await.unwrap_or_default().lines().map(str::to_owned).collect()
+async fn ruleset() -> Option<Ruleset> {
+    let listed = serde_json::from_str(&read("nft", &["--json", "--terse", "list", "ruleset"]).await?);
+    listed.inspect_err(|error| tracing::warn!(%error, "cannot read nft's listing")).ok()
+}
+
+/// The tables of the old iptables back end that are in use, which nft cannot see.
+fn legacy_tables() -> Vec<String> {
+    let in_use = |family| {
+        let names = fs::read_to_string(format!("/proc/net/{family}_tables_names")).unwrap_or_default();
+        names.lines().map(|name| format!("legacy table {family} {name}")).collect::<Vec<_>>()
+    };
+    ["ip", "ip6"].into_iter().flat_map(in_use).collect()
 }
 
 /// A tool's output, unless it is not installed or the kernel lacks what it speaks to.
@@ -212,13 +259,5 @@ COMMIT
         assert!(
             Judge { earlier: &earlier, cni_is_shared: false }.removals("iptables", SAVED).contains("-X CNI-FORWARD\n")
         );
-    }
-
-    #[test]
-    fn only_the_clusters_new_tables_go() {
-        let judge = Judge { earlier: &["table ip calico".to_owned()].into(), cni_is_shared: false };
-        let tables =
-            ["table ip6 kube-proxy", "table inet cni_hostport", "table ip calico", "table inet filter", "table"];
-        assert_eq!(tables.map(|table| judge.is_leftover_table(table)), [true, true, false, false, false]);
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::KUBELET_DIR;
 use crate::agent::host::{StepFailure, disk, processes};
 
-/// After each signal. A drain has given pods their own grace period already.
+/// After each signal. A drain has given pods their own grace period, unless the whole cluster is being deleted.
 const PATIENCE: Duration = Duration::from_secs(10);
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 

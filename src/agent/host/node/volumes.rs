@@ -4,9 +4,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Baseline, ETCD_DIR, KUBELET_DIR, PKI_DIR};
+use serde::{Deserialize, Serialize};
+
+use super::{Baseline, ETCD_DIR, KUBELET_DIR, PKI_DIR, RebootRequired};
 use crate::agent::host::mounts::{self, Mount};
-use crate::agent::host::{Runner, Step, StepFailure, files};
+use crate::agent::host::{Runner, Step, StepFailure, disk, files};
 
 const STEP: &str = "unmounting volumes";
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -21,6 +23,57 @@ const EMPTIED_BY_KUBEADM: [&str; 7] = [
     "/var/lib/dockershim",
     "/var/run/kubernetes",
 ];
+
+/// What etcd keeps in its folder, and then what kubeadm and the kubelet keep in the kubelet's.
+pub const NODE_DATA: [&str; 16] = [
+    "member",
+    "actuated_pods_state",
+    "allocated_pods_state",
+    "checkpoints",
+    "config.yaml",
+    "cpu_manager_state",
+    "device-plugins",
+    "dra_manager_state",
+    "instance-config.yaml",
+    "kubeadm-flags.env",
+    "memory_manager_state",
+    "pki",
+    "plugins",
+    "plugins_registry",
+    "pod-resources",
+    "pods",
+];
+const NODE_RECORD: &str = "node.json";
+
+/// What `kubeadm reset` removes the signs of, kept for the steps that follow it and for a reset that is repeated.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct NodeRecord {
+    etcd_dir: Option<PathBuf>,
+}
+
+/// Records that the host is a node, if it is, and where its etcd has its data. Returns whether it ever was one.
+pub(super) fn note_node(dir: &Path, etcd_pod: Option<&str>) -> Result<bool, StepFailure> {
+    let path = dir.join(NODE_RECORD);
+    if etcd_pod.is_some() || (super::is_node() && !path.exists()) {
+        let record = NodeRecord { etcd_dir: etcd_pod.map(|pod| etcd_data_dir(pod).unwrap_or(ETCD_DIR).into()) };
+        disk::write_record(&path, &record).map_err(|error| StepFailure::new("recording the node's folders", error))?;
+    }
+    Ok(path.exists())
+}
+
+/// The names under which this claim's node has kept data in a mount at `point`. A reset unmounts it before kubeadm can
+/// empty it, since all else on it is someone else's.
+pub fn node_data_in(dir: &Path, point: &Path) -> io::Result<&'static [&'static str]> {
+    let Some(record) = disk::read_record::<NodeRecord>(&dir.join(NODE_RECORD))? else { return Ok(&[]) };
+    let is_at = |folder: &Path| files::resolve(folder).is_ok_and(|folder| folder == point);
+    let (of_etcd, of_kubelet) = NODE_DATA.split_at(1);
+    Ok(match record.etcd_dir {
+        Some(etcd_dir) if is_at(&etcd_dir) => of_etcd,
+        _ if is_at(Path::new(KUBELET_DIR)) => of_kubelet,
+        _ => &[],
+    })
+}
 
 #[derive(Debug, PartialEq)]
 enum Next<'a> {
@@ -37,6 +90,7 @@ pub(super) async fn unmount(
     runner: &Runner,
     baseline: Option<&Baseline>,
     etcd_pod: Option<&str>,
+    reboot: &RebootRequired,
 ) -> Result<(), StepFailure> {
     let failed = |error: io::Error| StepFailure::new(STEP, error);
     let folders = EMPTIED_BY_KUBEADM.into_iter().chain(etcd_pod.and_then(etcd_data_dir));
@@ -47,7 +101,7 @@ pub(super) async fn unmount(
     for _ in 0..=mounts::table().map_err(failed)?.len() {
         match next(&mounts::table().map_err(failed)?, &folders, earlier) {
             Next::Clear => return Ok(()),
-            Next::Unmount(point) => unmount_one(runner, point).await?,
+            Next::Unmount(point) => unmount_one(runner, point, reboot).await?,
             Next::Blocked { mount, folder } => {
                 let (mount, folder) = (mount.display(), folder.display());
                 let cause = format!(
@@ -65,7 +119,7 @@ pub(super) async fn unmount(
 }
 
 /// Never lazily: whatever still uses a volume would go on writing to it while another node mounts it.
-async fn unmount_one(runner: &Runner, point: &Path) -> Result<(), StepFailure> {
+async fn unmount_one(runner: &Runner, point: &Path, reboot: &RebootRequired) -> Result<(), StepFailure> {
     // The path goes in the output, where a long one is not cut short as a step's name is.
     let script = r#"echo "unmounting $1"
         umount --no-canonicalize "${@:2}" -- "$1" || { echo "end what uses it; nothing has been deleted"; exit 1; }"#;
@@ -74,10 +128,16 @@ async fn unmount_one(runner: &Runner, point: &Path) -> Result<(), StepFailure> {
         runner.run(Step { name: STEP, script, arguments, timeout: Some(UNMOUNT_TIMEOUT), ..Step::default() })
     };
     match umount(&[]).await {
-        // A network file system whose server is gone.
-        Err(failure) if failure.timed_out() => umount(&["--force"]).await,
-        other => other,
+        Err(failure) if failure.timed_out() => {}
+        other => return other,
     }
+    // The kernel takes a mount out of the table before it flushes it, so a hung one may soon seem to be gone.
+    reboot.add("a volume whose storage does not answer")?;
+    // This helps where it is a network file system whose server is gone.
+    umount(&["--force"]).await.map_err(|_| {
+        let cause = format!("the storage of {} does not answer; bring it back, or reboot the host", point.display());
+        StepFailure::new(STEP, cause)
+    })
 }
 
 /// `earlier` are the mount points from before the claim, if they are known.

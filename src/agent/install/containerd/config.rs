@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
+use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
 
 use super::registries;
 use crate::artifacts::Registry;
@@ -16,6 +16,8 @@ const RUNC: &str = "io.containerd.runc.v2";
 pub struct Settings<'a> {
     pub sandbox_image: &'a str,
     pub registries: &'a [Registry],
+    /// Where we have put the CNI plugins, if we have.
+    pub cni_dir: Option<&'a str>,
     /// Whether we installed this containerd.
     pub is_ours: bool,
     /// Without CAP_SYS_RESOURCE no sandbox starts, unless containerd leaves OOM scores alone.
@@ -26,6 +28,7 @@ pub struct Config {
     document: DocumentMut,
     /// The format whose names this containerd heeds in this file.
     version: i64,
+    containerd: (u32, u32),
     has_crlf: bool,
 }
 
@@ -45,7 +48,7 @@ impl Config {
             ..=1 if containerd.0 >= 2 => 3,
             version => version,
         };
-        Ok(Self { document, version, has_crlf: text.contains("\r\n") })
+        Ok(Self { document, version, containerd, has_crlf: text.contains("\r\n") })
     }
 
     pub fn text(&self) -> String {
@@ -85,7 +88,34 @@ impl Config {
             self.set(&["plugins", runtime, "restrict_oom_score_adj"], true)?;
         }
         self.use_systemd_cgroups()?;
+        settings.cni_dir.map_or(Ok(()), |folder| self.use_cni_dir(folder))?;
+        if !settings.registries.is_empty() {
+            self.keep_hosts_dir_in_use()?;
+        }
         registries::configure(self, &["plugins", images, "registry"], settings)
+    }
+
+    /// A config that names no folder has containerd's default, which is ours too.
+    fn use_cni_dir(&mut self, folder: &str) -> Result<(), String> {
+        let [single, several] = ["bin_dir", "bin_dirs"].map(|name| ["plugins", self.runtime_plugin(), "cni", name]);
+        let listed = self.strings(&several);
+        match self.string(&single) {
+            Some(_) => self.set(&single, folder),
+            None if listed.is_empty() || listed.contains(&folder) => Ok(()),
+            None => self.set(&several, Array::from_iter([folder].into_iter().chain(listed))),
+        }
+    }
+
+    /// From 2.1 on containerd pulls through its transfer service, which takes a `config_path` with a colon for one name.
+    fn keep_hosts_dir_in_use(&mut self) -> Result<(), String> {
+        let key = ["plugins", self.images_plugin(), "registry", "config_path"];
+        let first_of_several = self.string(&key).and_then(|list| Some(list.split_once(':')?.0.to_owned()));
+        match first_of_several.filter(|_| self.containerd >= (2, 1)) {
+            None => Ok(()),
+            // Only the newer format has that switch.
+            Some(first) if self.version <= 2 => self.set(&key, first),
+            Some(_) => self.set(&["plugins", CRI_IMAGES, "use_local_image_pull"], true),
+        }
     }
 
     /// For the default runtime and all others that work like runc, since the kubelet has one driver for them all.
@@ -174,6 +204,7 @@ pub mod tests {
     pub const SETTINGS: Settings = Settings {
         sandbox_image: "example.org/pause:3.10",
         registries: &[],
+        cni_dir: None,
         is_ours: false,
         restricts_oom_score: false,
     };
@@ -220,6 +251,36 @@ pub mod tests {
             .replace("'old'", "\"example.org/pause:3.10\"")
             .replace("false", "true");
         assert_eq!(edited(before, (2, 0), &SETTINGS), after);
+    }
+
+    #[test]
+    fn a_kept_containerd_looks_where_cni_providers_put_their_plugins() {
+        let settings = Settings { cni_dir: Some("/opt/cni/bin"), ..SETTINGS };
+        for (version, plugin, line, key, wanted) in [
+            (2, CRI, "bin_dir = '/usr/lib/cni'", "bin_dir", Some("\"/opt/cni/bin\"")),
+            (3, CRI_RUNTIME, "bin_dirs = ['/usr/lib/cni']", "bin_dirs", Some("[\"/opt/cni/bin\", \"/usr/lib/cni\"]")),
+            (3, CRI_RUNTIME, "bin_dirs = ['/a', '/opt/cni/bin']", "bin_dirs", Some("['/a', '/opt/cni/bin']")),
+            (2, CRI, "", "bin_dir", None),
+        ] {
+            let text = edited(&format!("version = {version}\n[plugins.'{plugin}'.cni]\n{line}\n"), (2, 1), &settings);
+            assert_eq!(value(&text, &format!("plugins {plugin} cni {key}")).as_deref(), wanted, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_list_of_hosts_folders_does_not_hide_our_mirrors() {
+        let registries = [Registry { name: "docker.io".into(), server: Default::default(), mirrors: Vec::new() }];
+        let settings = Settings { registries: &registries, ..SETTINGS };
+        for (version, plugin, containerd, path, local_pull) in [
+            (3, CRI_IMAGES, (2, 2), "'/a:/b'", Some("true")),
+            (3, CRI_IMAGES, (2, 0), "'/a:/b'", None),
+            (2, CRI, (2, 2), "\"/a\"", None),
+        ] {
+            let before = format!("version = {version}\n[plugins.'{plugin}'.registry]\nconfig_path = '/a:/b'\n");
+            let text = edited(&before, containerd, &settings);
+            assert_eq!(value(&text, &format!("plugins {plugin} registry config_path")).unwrap(), path);
+            assert_eq!(value(&text, &format!("plugins {plugin} use_local_image_pull")).as_deref(), local_pull);
+        }
     }
 
     #[test]

@@ -30,10 +30,14 @@ const CONFIG: &str = "/etc/containerd/config.toml";
 const CONFIG_COPY: &str = "/etc/containerd/byoh-config.toml";
 const SOCKET: &str = "/run/containerd/containerd.sock";
 const CNI_DIR: &str = "/opt/cni/bin";
+/// Where distributions package the plugins. CNI providers do not put theirs there unless they are told to.
+const PACKAGED_CNI_DIRS: [&str; 2] = ["/usr/lib/cni", "/usr/libexec/cni"];
 const CRICTL_CONFIG: &str = "/etc/crictl.yaml";
 const PROXY_FILE: &str = "/etc/containerd/byoh-proxy.env";
 /// The first to serve the CRI version that kubelets have needed since 1.26.
 const OLDEST: (u32, u32) = (1, 6);
+/// Of Kubernetes. kubeadm and the kubelet only warn, and so do we.
+const NEEDS_CONTAINERD_2: (u32, u32) = (1, 36);
 const CAP_SYS_RESOURCE: u32 = 24;
 
 /// The containerd that the host had.
@@ -99,9 +103,12 @@ impl Found {
         }
     }
 
-    /// Where containerd looks for CNI plugins, unless a package has filled that folder.
+    /// Where containerd is to look for CNI plugins, unless the operator has chosen a folder and filled it.
     pub fn folder_for_plugins(&self) -> Result<Option<PathBuf>, StepFailure> {
-        let folder = load(&self.config, OLDEST, None)?.cni_dir().unwrap_or_else(|| CNI_DIR.into());
+        let configured = load(&self.config, OLDEST, None)?.cni_dir();
+        let chosen =
+            configured.filter(|folder| !PACKAGED_CNI_DIRS.iter().any(|packaged| folder == Path::new(packaged)));
+        let folder = chosen.unwrap_or_else(|| CNI_DIR.into());
         Ok(Some(folder).filter(|folder| folder == Path::new(CNI_DIR) || !folder.join("loopback").exists()))
     }
 }
@@ -124,7 +131,11 @@ pub async fn start(installation: &Installation<'_>, plan: &Plan, earlier: &Earli
     let program = found.program.clone().unwrap_or_else(|| earlier.bin_dir.join("containerd"));
     let version = version_of(&program).await?;
     let is_ours = found.program.is_none();
+    if version.0 < 2 && minor(&plan.kubernetes_version) >= Some(NEEDS_CONTAINERD_2) {
+        tracing::warn!("the host's containerd 1.{} does not support Kubernetes 1.36 and later; upgrade it", version.1);
+    }
     let settings = Settings {
+        cni_dir: earlier.cni_dir.as_deref().and_then(Path::to_str),
         sandbox_image: &sandbox_image(plan, &earlier.bin_dir).await?,
         registries: &plan.containerd.registries,
         is_ours,
@@ -214,7 +225,9 @@ fn imports(path: &Path, config: &Config) -> Vec<PathBuf> {
 }
 
 fn add_unit(installation: &Installation, program: &Path, earlier: &Earlier) -> Result<(), StepFailure> {
-    let proxy = proxy_settings(|name| env::var(name).ok());
+    let variable = |name: &str| env::var(name).ok();
+    let no_proxy = installation.runner.proxy_bypass.no_proxy(variable);
+    let proxy = proxy_settings(|name| no_proxy.clone().filter(|_| name == "NO_PROXY").or_else(|| variable(name)));
     if !proxy.is_empty() {
         installation.write(PROXY_FILE, 0o600, &proxy)?;
     }

@@ -1,0 +1,64 @@
+//! Whether a `kubeadm join` that was interrupted had done all its work.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, ResourceExt};
+
+use super::{KUBELET_CONF, KUBELET_DIR};
+use crate::client::{self, Backoff, describe, kubeconfig};
+
+/// After a reboot, the API server may need this host's own etcd member before it can answer.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// kubeadm removes it once the kubelet has a certificate of its own, which is the last that it does on a worker.
+const BOOTSTRAP_KUBELET_CONF: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+const API_SERVER_POD: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+/// On a control plane, kubeadm's last change is this label.
+const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
+
+/// Asks the cluster, with the kubelet's credentials. In doubt the answer is no, and the host is reset and joins again.
+pub async fn has_joined(hostname: &str) -> bool {
+    if Path::new(BOOTSTRAP_KUBELET_CONF).exists() || !Path::new(KUBELET_CONF).exists() {
+        return false;
+    }
+    let flags = fs::read_to_string(Path::new(KUBELET_DIR).join("kubeadm-flags.env")).unwrap_or_default();
+    let name = hostname_override(&flags).unwrap_or(hostname).to_ascii_lowercase();
+    match tokio::time::timeout(PATIENCE, get_node(&name)).await.unwrap_or_else(|late| Err(late.into())) {
+        Ok(Some(node)) => !Path::new(API_SERVER_POD).exists() || node.labels().contains_key(CONTROL_PLANE_LABEL),
+        Ok(None) => false,
+        Err(error) => {
+            tracing::warn!("cannot ask the cluster whether this host has joined it: {error:#}");
+            false
+        }
+    }
+}
+
+async fn get_node(name: &str) -> anyhow::Result<Option<Node>> {
+    let mut config = kubeconfig::config(kubeconfig::parse(&fs::read(KUBELET_CONF)?)?).await?;
+    config.proxy_url = None;
+    let (nodes, mut backoff) = (Api::<Node>::all(client::connect(config)?), Backoff::for_requests());
+    loop {
+        match nodes.get_opt(name).await {
+            Ok(node) => return Ok(node),
+            Err(error) => tracing::debug!("cannot get Node {name}: {}", describe(&error)),
+        }
+        backoff.wait().await;
+    }
+}
+
+fn hostname_override(kubelet_flags: &str) -> Option<&str> {
+    kubelet_flags.split_once("--hostname-override=")?.1.split([' ', '"', '\n']).next()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_node_may_have_another_name_than_the_host() {
+        assert_eq!(hostname_override("KUBELET_KUBEADM_ARGS=\"--v=2 --hostname-override=a.b\"\n"), Some("a.b"));
+        assert_eq!(hostname_override("KUBELET_KUBEADM_ARGS=\"\"\n"), None);
+    }
+}
