@@ -93,6 +93,10 @@ spec:
   kubeadmConfigSpec:
     clusterConfiguration:
       imageRepository: "${IMAGE_REPOSITORY}"
+      controllerManager:
+        extraArgs:
+          # Up to Kubernetes 1.35 kubeadm has this folder made, and its default is under /usr, which may be read-only.
+          flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
     initConfiguration:
       nodeRegistration:
         criSocket: "${CRI_SOCKET:=unix:///var/run/containerd/containerd.sock}"
@@ -129,13 +133,12 @@ spec:
             priorityClassName: system-node-critical
             containers:
               - name: kube-vip
-                image: "${KUBE_VIP_IMAGE:=${IMAGE_REPOSITORY}/kube-vip:v0.8.9}"
+                image: "${KUBE_VIP_IMAGE:=${IMAGE_REPOSITORY}/kube-vip:v1.2.3}"
                 args: [manager]
                 env:
                   - {name: address, value: "${CONTROL_PLANE_ENDPOINT_IP}"}
                   - {name: port, value: "6443"}
                   - {name: vip_interface, value: "{{ .DefaultNetworkInterfaceName }}"}
-                  - {name: vip_cidr, value: "${KUBE_VIP_PREFIX_LENGTH:=32}"}
                   - {name: vip_arp, value: "true"}
                   - {name: cp_enable, value: "true"}
                   - {name: cp_namespace, value: kube-system}

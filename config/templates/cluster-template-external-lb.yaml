@@ -83,6 +83,10 @@ spec:
   kubeadmConfigSpec:
     clusterConfiguration:
       imageRepository: "${IMAGE_REPOSITORY:=registry.k8s.io}"
+      controllerManager:
+        extraArgs:
+          # Up to Kubernetes 1.35 kubeadm has this folder made, and its default is under /usr, which may be read-only.
+          flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
     initConfiguration:
       nodeRegistration:
         criSocket: "${CRI_SOCKET:=unix:///var/run/containerd/containerd.sock}"

@@ -47,7 +47,7 @@ spec:
       - name: kubeVip
         value: ${KUBE_VIP:=true}
       - name: kubeVipImage
-        value: "${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v0.8.9}"
+        value: "${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}"
       - name: hostSelector
         value: "${HOST_SELECTOR}"
       - name: controlPlaneHostSelector

@@ -67,9 +67,9 @@ spec:
       required: false
       schema:
         openAPIV3Schema:
-          description: The image of kube-vip v0.8.
+          description: The image of kube-vip.
           type: string
-          default: ghcr.io/kube-vip/kube-vip:v0.8.9
+          default: ghcr.io/kube-vip/kube-vip:v1.2.3
     - name: hostSelector
       required: false
       schema:
@@ -206,7 +206,20 @@ spec:
               path: /spec/template/spec/kubeadmConfigSpec/clusterConfiguration/imageRepository
               valueFrom:
                 variable: imageRepository
-    # The same as in the default flavor, which explains it.
+    # These two are the same as in the default flavor, which explains them.
+    - name: read-only-usr
+      definitions:
+        - selector:
+            apiVersion: controlplane.cluster.x-k8s.io/v1beta1
+            kind: KubeadmControlPlaneTemplate
+            matchResources:
+              controlPlane: true
+          jsonPatches:
+            - op: add
+              path: /spec/template/spec/kubeadmConfigSpec/clusterConfiguration/controllerManager
+              value:
+                extraArgs:
+                  flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
     - name: kube-vip
       enabledIf: "{{ .kubeVip }}"
       definitions:
@@ -253,7 +266,6 @@ spec:
                               - {name: address, value: {{ quote .endpointHost }}}
                               - {name: port, value: "6443"}
                               - {name: vip_interface, value: "{{ `{{ .DefaultNetworkInterfaceName }}` }}"}
-                              - {name: vip_cidr, value: "{{ if contains ":" .endpointHost }}128{{ else }}32{{ end }}"}
                               - {name: vip_arp, value: "true"}
                               - {name: cp_enable, value: "true"}
                               - {name: cp_namespace, value: kube-system}
