@@ -64,29 +64,32 @@ add "$root$libraries/${loader##*/}" "$loader"
 base=$(layer)
 image busybox:lab "" "$base"
 
-add_from_root /usr/bin/curl
-add hack/images/kube-vip.sh /kube-vip
-image kube-vip:stand-in /kube-vip "$base,$(layer)"
-
-add .tools/etcd/etcd /usr/local/bin/etcd
-etcd=$(layer)
-
 add_from_root /usr/sbin/{xtables-nft-multi,nft,conntrack}
 for extension in "$root$libraries"/xtables/*.so; do add_from_root "${extension#"$root"}"; done
 for name in ip{,6}tables{,-save,-restore}; do ln -s xtables-nft-multi "$files/usr/sbin/$name"; done
-add hack/images/kube-proxy.sh /usr/local/bin/kube-proxy
 packet_filter=$(layer)
 
-for version; do
-    programs=.tools/kubernetes-$version
-    for reference in $("$programs/kubeadm" config images list --kubernetes-version "v$version"); do
+kubernetes_images() {
+    local programs=.tools/kubernetes-$1 reference name
+    for reference in $("$programs/kubeadm" config images list --kubernetes-version "v$1"); do
         reference=${reference##*/}
         name=${reference%:*}
-        case $name in
-        # The lab has no cluster DNS, but kubeadm insists on pulling its image.
-        pause | coredns) image "$reference" /pause "$base" ;;
-        etcd) image "$reference" "" "$base,$etcd" ;;
-        kube-proxy)
+        case $reference in
+        pause:*) image "$reference" /pause "$base" ;;
+        coredns:*)
+            add .tools/coredns/coredns /coredns
+            image "$reference" /coredns "$base,$(layer)"
+            ;;
+        etcd:3.5.*)
+            add .tools/old-etcd/etcd /usr/local/bin/etcd
+            image "$reference" "" "$base,$(layer)"
+            ;;
+        etcd:*)
+            add .tools/etcd/etcd /usr/local/bin/etcd
+            image "$reference" "" "$base,$(layer)"
+            ;;
+        kube-proxy:*)
+            add hack/images/kube-proxy.sh /usr/local/bin/kube-proxy
             add "$programs/$name" /usr/libexec/kube-proxy
             image "$reference" "" "$base,$packet_filter,$(layer)"
             ;;
@@ -96,5 +99,11 @@ for version; do
             ;;
         esac
     done
-done
+}
+
+add_from_root /usr/bin/curl
+add hack/images/kube-vip.sh /kube-vip
+image kube-vip:stand-in /kube-vip "$base,$(layer)"
+
+for version; do kubernetes_images "$version"; done
 rmdir "$files"

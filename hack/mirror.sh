@@ -2,13 +2,13 @@
 # Lays the lab's own programs out in FOLDER as the projects publish theirs, which is how `byohctl mirror` stores them.
 # FOLDER/pins.json names the versions. crictl is a stand-in that tells its version: nothing in the lab calls it.
 #
-#   hack/mirror.sh FOLDER ARCHITECTURE KUBERNETES_VERSION...
+#   hack/mirror.sh FOLDER ARCHITECTURE CONTAINERD_TOOL KUBERNETES_VERSION...
 set -euo pipefail
 out=$1
 arch=$2
-shift 2
+containerd_tool=$3
+shift 3
 tools=$PWD/.tools
-packages=$tools/host-root/packages/usr
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 umask 022
@@ -26,10 +26,9 @@ digest() {
     sha256sum "$1" | cut -d ' ' -f 1
 }
 
-# Those of Debian 12, whose packages the lab has.
-containerd=1.6.20
-runc=1.1.5
-cni=1.1.1
+containerd=$(<"$tools/$containerd_tool/version")
+runc=$(<"$tools/runc/version")
+cni=$(<"$tools/cni-plugins/version")
 
 for version; do
     enter "dl.k8s.io/release/v$version/bin/linux/$arch"
@@ -47,19 +46,17 @@ for version; do
 done
 
 enter "github.com/containerd/containerd/releases/download/v$containerd"
-mkdir "$work/bin"
-ln -s "$packages"/bin/{containerd,containerd-shim-runc-v2,ctr} "$work/bin"
-archive=containerd-$containerd-linux-$arch.tar.gz
-pack "$archive" "$work" bin
+archive=containerd-static-$containerd-linux-$arch.tar.gz
+pack "$archive" "$tools/$containerd_tool" bin
 sha256sum "$archive" >"$archive.sha256sum"
 
 enter "github.com/opencontainers/runc/releases/download/v$runc"
-cp "$packages/sbin/runc" "runc.$arch"
+cp "$tools/runc/bin/runc" "runc.$arch"
 sha256sum "runc.$arch" >runc.sha256sum
 
 enter "github.com/containernetworking/plugins/releases/download/v$cni"
 archive=cni-plugins-linux-$arch-v$cni.tgz
-pack "$archive" "$packages/lib/cni" .
+pack "$archive" "$tools/cni-plugins/bin" .
 sha256sum "$archive" >"$archive.sha256"
 
 cat >"$out/pins.json" <<JSON

@@ -8,8 +8,15 @@ die() {
     exit 1
 }
 
+# sudo drops the proxy variables, without which debootstrap and apt-get may reach nothing.
 as_root() {
-    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+    local proxy_variables=http_proxy,https_proxy,no_proxy
+    if ((EUID == 0)); then "$@"; else sudo --preserve-env="$proxy_variables,${proxy_variables^^}" "$@"; fi
+}
+
+# Whether programs that are linked on this machine run on the lab's hosts, which have Debian 12's C library.
+has_hosts_glibc() {
+    printf '%s\n' "$(getconf GNU_LIBC_VERSION)" "glibc 2.36" | sort --check=quiet --version-sort
 }
 
 # provide NAME INPUTS RECIPE [ARG...]: has `RECIPE FOLDER ARG...` fill a folder of the cache, and links .tools/NAME to it.
@@ -61,14 +68,19 @@ keep() {
     ln -L "$1" "$2" 2>/dev/null || cp "$1" "$2"
 }
 
-# need PROGRAM:DEBIAN_PACKAGE...
+# has PROGRAM_OR_PATH
+has() {
+    [[ $1 == /* && -e $1 ]] || PATH=$PATH:/usr/sbin:/sbin command -v "$1" >/dev/null
+}
+
+# need PROGRAM_OR_PATH:DEBIAN_PACKAGE...
 need() {
     local pair missing=()
     for pair; do
-        PATH=$PATH:/usr/sbin:/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+        has "${pair%:*}" || missing+=("${pair#*:}")
     done
     ((${#missing[@]})) || return 0
-    command -v apt-get >/dev/null || die "this needs ${missing[*]}; install your system's packages for them"
+    has apt-get || die "this needs what Debian calls ${missing[*]}; install your system's packages for them"
     echo "Installing ${missing[*]}" >&2
     as_root apt-get -qq update
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >&2

@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
 # Gets the tools that the tests and the demo need, once, into a cache outside the checkout, and links each from .tools/.
 #
-#   hack/tools.sh [kustomize] [helm] [prometheus] [lab] [old-core] [oldest] [debian-13]      all but the last two by default
+#   hack/tools.sh [kustomize] [helm] [prometheus] [lab] [old-core]      all these by default
+#   hack/tools.sh [oldest] [newest] [debian-13]                         for the long tests
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # shellcheck source=hack/provide.sh
 source hack/provide.sh
+# shellcheck source=hack/go-tools.sh
+source hack/go-tools.sh
 
 kubernetes_versions=(1.34.3 1.33.4)
 # The closest to 1.26 that conda-forge has.
@@ -14,7 +17,6 @@ oldest_kubernetes_version=1.25.3
 kustomize_version=5.8.1
 helm_version=4.2.0
 prometheus_version=2.42.0
-go_version=1.26.8
 
 has_kubernetes_version() {
     local program=$1 version=$2 question=(--version)
@@ -102,69 +104,38 @@ get_prometheus() {
     fi
 }
 
-get_go() {
-    local out=$1 version=$2 url
-    if from_conda go "go-nocgo=${version%.*}"; then
-        ln -s "$cache/conda/go/bin" "$out/bin"
-    else
-        url=https://dl.google.com/go/go$version.linux-$(architecture).tar.gz
-        download "$url" "$out/go.tar.gz" "$(curl -fsSL "$url.sha256")"
-        tar -C "$out" --strip-components=1 -xzf "$out/go.tar.gz"
-        rm "$out/go.tar.gz"
-    fi
-}
-
-need_go() {
-    # Fails with no Go, and with one too old for go.mod that cannot fetch a newer one.
-    go -C hack/tools list -m >/dev/null 2>&1 && return
-    provide go "" get_go $go_version
-    PATH=$PWD/.tools/go/bin:$PATH
-}
-
-get_etcd() {
-    need_go
-    CGO_ENABLED=0 go -C hack/tools build -o "$1/etcd" go.etcd.io/etcd/server/v3
-}
-
-# Builds clusterctl and the three controllers, and lays their manifests out as a clusterctl repository.
-get_cluster_api() {
-    local out=$1 module=$2 core=$3 version source provider name folder components
-    need_go
-    export CGO_ENABLED=0
-    go -C "$module" build -o "$out/clusterctl" sigs.k8s.io/cluster-api/cmd/clusterctl
-    read -r version source < <(go -C "$module" list -m -f '{{.Version}} {{.Dir}}' sigs.k8s.io/cluster-api)
-    for provider in "cluster-api:$core:core" bootstrap-kubeadm:/bootstrap/kubeadm:bootstrap \
-        control-plane-kubeadm:/controlplane/kubeadm:control-plane; do
-        IFS=: read -r name folder components <<<"$provider"
-        go -C "$module" build -o "$out/$name" "sigs.k8s.io/cluster-api$folder"
-        mkdir -p "$out/repository/$name/$version"
-        install -m 644 "$source/metadata.yaml" "$out/repository/$name/$version"
-        .tools/kustomize/kustomize build "$source$folder/config/default" \
-            >"$out/repository/$name/$version/$components-components.yaml"
-    done
-}
-
 get_host_root() {
-    [[ -x /usr/sbin/debootstrap ]] || command -v debootstrap >/dev/null ||
-        die "the lab makes its hosts with debootstrap; install the package of that name"
+    need debootstrap:debootstrap
     as_root unshare --mount --uts --pid --fork --mount-proc hack/host-root.sh "$@"
 }
 
 get_images() {
-    hack/images.sh "$1" "${kubernetes_versions[@]}"
+    hack/images.sh "$@"
 }
 
 get_mirror() {
-    hack/mirror.sh "$1" "$(architecture)" "${kubernetes_versions[@]}"
+    hack/mirror.sh "$1" "$(architecture)" "${@:2}"
 }
 
-pins() {
-    grep -E 'sigs.k8s.io/cluster-api v|go.etcd.io/etcd/server/v3 v' "$1/go.mod"
+# What the images and the mirror are made of: the folders of these tools, whose names change with their content.
+made_of() {
+    (cd .tools && realpath "$@")
+}
+
+# provide_images NAME KUBERNETES_VERSION...
+provide_images() {
+    provide "$1" "$(cat hack/images.sh hack/images/* && made_of host-root etcd old-etcd coredns)" get_images "${@:2}"
+}
+
+# provide_mirror NAME CONTAINERD KUBERNETES_VERSION...
+provide_mirror() {
+    provide "$1" "$(cat hack/mirror.sh && made_of "$2" runc cni-plugins)" get_mirror "${@:2}"
 }
 
 (($#)) || set -- helm prometheus lab old-core
 [[ $* =~ ^((kustomize|helm) ?)+$ || $(uname -s) == Linux ]] ||
     die "the lab needs Linux; run this in a Linux virtual machine"
+[[ " $* " != *" lab "* ]] || hack/check-machine.sh
 mkdir -p "$cache" .tools
 provide kustomize "" get_kustomize $kustomize_version
 for group; do
@@ -173,23 +144,36 @@ for group; do
     helm) provide helm "" get_helm $helm_version ;;
     prometheus) provide prometheus "" get_prometheus $prometheus_version ;;
     lab)
-        ((EUID == 0)) || command -v sudo >/dev/null || die "the lab needs root; run this as root, or install sudo"
-        need curl:curl debootstrap:debootstrap ip:iproute2 readelf:binutils xz:xz-utils
+        need curl:curl debootstrap:debootstrap ip:iproute2 readelf:binutils xz:xz-utils gcc:gcc pkg-config:pkg-config \
+            /usr/include/seccomp.h:libseccomp-dev
+        has_hosts_glibc || need patchelf:patchelf
         provide host-root "$(<hack/host-root.sh)" get_host_root bookworm
         for version in "${kubernetes_versions[@]}"; do
             provide "kubernetes-$version" "" get_kubernetes "$version"
         done
-        provide etcd "$(pins hack/tools)" get_etcd
+        provide etcd "$(pins hack/tools)" get_etcd hack/tools
+        provide old-etcd "$(<hack/tools/old-etcd/go.mod)" get_etcd hack/tools/old-etcd
         provide cluster-api "$(pins hack/tools)" get_cluster_api hack/tools /core
-        provide images "$(cat hack/images.sh hack/images/* hack/host-root.sh && pins hack/tools) ${kubernetes_versions[*]}" get_images
-        provide mirror "$(cat hack/mirror.sh hack/host-root.sh) ${kubernetes_versions[*]}" get_mirror
+        provide_module containerd get_containerd
+        provide_module runc get_runc
+        provide_module cni-plugins get_cni_plugins
+        provide_module coredns get_coredns
+        provide_images images "${kubernetes_versions[@]}"
+        provide_mirror mirror containerd "${kubernetes_versions[@]}"
         ;;
     old-core) provide old-cluster-api "$(pins hack/tools/old-core)" get_cluster_api hack/tools/old-core "" ;;
     oldest)
         provide "kubernetes-$oldest_kubernetes_version" "" get_kubernetes $oldest_kubernetes_version
         provide oldest-cluster-api "$(pins hack/tools/oldest-core)" get_cluster_api hack/tools/oldest-core ""
         ;;
+    newest)
+        newest=$(module_version hack/tools/newest-kubernetes k8s.io/kubernetes)
+        provide "kubernetes-$newest" "$(<hack/tools/newest-kubernetes/go.mod)" build_kubernetes hack/tools/newest-kubernetes
+        provide_module newest-containerd get_containerd
+        provide_images newest-images "$newest"
+        provide_mirror newest-mirror newest-containerd "$newest"
+        ;;
     debian-13) provide debian-13 "$(<hack/host-root.sh)" get_host_root trixie ;;
-    *) die "unknown group of tools '$group'; choose from kustomize, helm, prometheus, lab, old-core, oldest and debian-13" ;;
+    *) die "unknown group of tools '$group'; the top of hack/tools.sh lists them" ;;
     esac
 done

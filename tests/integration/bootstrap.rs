@@ -14,6 +14,7 @@ tests![
     a_slow_step_is_named,
     an_agent_killed_at_each_step_ends_with_one_node,
     a_reboot_at_each_step_ends_with_one_node,
+    a_node_that_a_failed_attempt_left_does_not_block_the_next,
     a_lost_state_directory_adopts_the_node,
     a_damaged_journal_resets_nothing,
     a_full_disk_is_named_and_resets_nothing,
@@ -53,7 +54,7 @@ async fn after_kubeadm_only_the_remaining_commands_are_retried() -> Result<()> {
     let host = site.host(&[SKIP]).await?;
     let commands = ["export NOTE=kept; echo x >>/lab/before", JOIN, "test -e /lab/fixed", "echo $NOTE >/lab/after"];
     site.machine("m", json!({}), &cloud_config(&commands)).await?;
-    site.until_reason("ByoMachine", "m", "CloudInitExecutionFailed", "runcmd[2]").await?;
+    site.until_reason("ByoMachine", "m", "CloudInitExecutionFailed", "postKubeadmCommands[0] (test)").await?;
     site.until("ByoHost", &host.name, "is bootstrapped", |host| host["spec"]["claim"]["bootstrapped"] == true).await?;
 
     host.write("/lab/fixed", "").await?;
@@ -90,8 +91,16 @@ enum Interruption {
 }
 
 /// Where a bootstrap is held up to be interrupted, and whether kubeadm has succeeded by then.
-const STEPS: [(&str, bool); 6] =
-    [("bootcmd", false), ("before", false), ("kubeadm", false), ("reset", false), ("sentinel", true), ("after", true)];
+/// At "joined" it has done all its work, but has not exited.
+const STEPS: [(&str, bool); 7] = [
+    ("bootcmd", false),
+    ("before", false),
+    ("kubeadm", false),
+    ("reset", false),
+    ("joined", true),
+    ("sentinel", true),
+    ("after", true),
+];
 
 async fn interrupt_at(site: &Site<'_>, (step, succeeded): (&str, bool), interruption: Interruption) -> Result<()> {
     let host = site.host(&[SKIP, &format!("--label=step={step}")]).await?;
@@ -99,6 +108,7 @@ async fn interrupt_at(site: &Site<'_>, (step, succeeded): (&str, bool), interrup
     let fail_once = if step == "reset" { "test -e /lab/step.go" } else { "true" };
     host.set_hook(Hook::Before, "join", &format!("mkdir -p /etc/kubernetes/pki; {}; {fail_once}", at("kubeadm")))?;
     host.set_hook(Hook::Before, "reset", &at("reset"))?;
+    host.set_hook(Hook::After, "join", &at("joined"))?;
     let join = format!("{JOIN} && {{ {}; }}", at("sentinel"));
     let data = cloud_config(&[&at("before"), &join, &at("after"), "echo done >>/lab/finished"]);
     let data = format!("{data}bootcmd: {}\n", json!([at("bootcmd")]));
@@ -132,6 +142,23 @@ async fn an_agent_killed_at_each_step_ends_with_one_node() -> Result<()> {
 async fn a_reboot_at_each_step_ends_with_one_node() -> Result<()> {
     let site = Site::new("rebooted").await?;
     try_join_all(STEPS.map(|step| interrupt_at(&site, step, Interruption::Reboot))).await.map(drop)
+}
+
+async fn a_node_that_a_failed_attempt_left_does_not_block_the_next() -> Result<()> {
+    let site = Site::new("own-node").await?;
+    let host = site.host(&[SKIP]).await?;
+    host.set_hook(Hook::After, "join", &format!("[ ! -e /lab/late.go ] || exit 0; {}; exit 1", gate("late")))?;
+    site.machine("m", json!({}), &cloud_config(&[JOIN])).await?;
+    host.wait_for_file("/lab/late.reached").await?;
+    let first = site.get("Node", &host.name).await?;
+    host.write("/lab/late.go", "").await?;
+
+    let machine = site.until_running("m").await?;
+    let second = site.get("Node", &host.name).await?;
+    assert_ne!(second["metadata"]["uid"], first["metadata"]["uid"]);
+    assert_eq!(second["spec"]["providerID"], machine["spec"]["providerID"]);
+    assert_eq!(host.ran("reset"), host.ran("join") - 1, "a kubeadm that failed late is no success");
+    Ok(())
 }
 
 async fn a_lost_state_directory_adopts_the_node() -> Result<()> {

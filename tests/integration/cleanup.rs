@@ -11,6 +11,7 @@ use crate::support::{self, JOIN, Member, SKIP, Site, cloud_config, gate};
 
 tests![
     leftovers_go_and_the_operators_network_stays,
+    packet_rules_go_on_a_host_without_iptables,
     the_hosts_own_address_stays_when_it_is_the_endpoint,
     nothing_is_deleted_across_a_mount,
     a_busy_volume_stops_the_reset_and_is_named,
@@ -65,7 +66,7 @@ nft add table inet kube-proxy"#;
 
 /// Runs the operator's commands on a new host, then makes it the node of machine `m`, in a cluster at `endpoint`. With
 /// none, the endpoint is the host's own address.
-async fn provision(operator: &str, endpoint: Option<Ipv4Addr>, flags: &[&str]) -> Result<(Site<'static>, Member)> {
+pub async fn provision(operator: &str, endpoint: Option<Ipv4Addr>, flags: &[&str]) -> Result<(Site<'static>, Member)> {
     let site = Site::empty(shared().await?, "cleanup").await?;
     let host = site.boot("host").await?;
     run(&host, operator).await?;
@@ -77,7 +78,7 @@ async fn provision(operator: &str, endpoint: Option<Ipv4Addr>, flags: &[&str]) -
     Ok((site, host))
 }
 
-async fn run(host: &Host, script: &str) -> Result<String> {
+pub async fn run(host: &Host, script: &str) -> Result<String> {
     host.run(&format!("set -e\n{script}")).ok().await
 }
 
@@ -91,6 +92,27 @@ async fn leftovers_go_and_the_operators_network_stays() -> Result<()> {
 
     site.release("m", &host).await?;
     assert_eq!(host.run(NETWORK).ok().await?, operators);
+    Ok(())
+}
+
+async fn packet_rules_go_on_a_host_without_iptables() -> Result<()> {
+    // As a pod would bring it: in a place that the agent does not know.
+    let operator = format!(
+        "{OPERATOR_BEFORE}
+        mkdir /pod; for tool in ip{{,6}}tables{{,-save}}; do ln -s /usr/sbin/xtables-nft-multi /pod/$tool; done
+        rm /usr/sbin/ip{{,6}}tables*"
+    );
+    let in_pod = |script: &str| format!("PATH=/pod:$PATH\n{script}");
+    let (site, host) = provision(&operator, None, &[]).await?;
+    let rules = in_pod("nft --stateless list ruleset");
+    let before = run(&host, &rules).await?;
+    run(&host, &in_pod(&format!("ENDPOINT=192.0.2.100\n{CLUSTER}"))).await?;
+
+    site.release("m", &host).await?;
+    site.until_reason("ByoHost", &host.name, "Available", "").await?;
+    // The operator's table stays, and so does the built-in chain that iptables has added to it.
+    let empty_chain = "\n\tchain FORWARD {\n\t\ttype filter hook forward priority filter; policy accept;\n\t}\n";
+    assert_eq!(run(&host, &rules).await?.replace(empty_chain, ""), before);
     Ok(())
 }
 

@@ -126,11 +126,12 @@ async fn set_up_and_undo(host: RealHost) -> Result<()> {
         assert_eq!(rig.says("systemctl is-enabled kubelet containerd").await?, "enabled\nenabled");
         assert_eq!(rig.says("systemctl is-active containerd; cat /proc/sys/net/ipv4/ip_forward").await?, "active\n1");
         assert_eq!(rig.says("tail -n +2 /proc/swaps; cat /opt/kubectl").await?, "theirs");
+        assert_eq!(rig.says("cat /proc/sys/fs/inotify/max_user_instances").await?, "8192");
         anyhow::Ok(())
     };
     check().await?;
     let config = rig.says("containerd config dump").await?;
-    for line in [&format!("sandbox_image = \"{REGISTRY}/pause:3.10.1\""), "SystemdCgroup = true"] {
+    for line in [&format!("sandbox = '{REGISTRY}/pause:3.10.1'"), "SystemdCgroup = true"] {
         assert!(config.contains(line), "no {line} in\n{config}");
     }
     assert_eq!(rig.host.read("/etc/fstab").await?, FSTAB.replace("/swapfile", "#byoh-swap-off# /swapfile"));
@@ -211,11 +212,14 @@ async fn a_running_containerd_is_kept() -> Result<()> {
     let registries = json!([{"name": "images.invalid", "mirrors": [{"url": format!("http://{REGISTRY}")}]}]);
     rig.install(json!({"sandboxImage": "images.invalid/pause:3.10", "registries": registries})).await?;
     assert_eq!(rig.says(cri).await?, "1");
-    assert!(!rig.host.exists("/opt/cni").await?);
+    assert!(rig.host.exists("/opt/cni/bin/loopback").await?);
     assert_eq!(rig.says("ls /usr/local/bin | xargs").await?, "byoh-hostagent crictl kubeadm kubectl kubelet");
     let edited = rig.host.read(CONFIG).await?;
     let mut lines = edited.lines();
-    for line in config.replace("[\"io.containerd.grpc.v1.cri\"] #", "[] #").lines() {
+    assert!(config.contains("/usr/lib/cni"), "{config}");
+    for line in
+        config.replace("[\"io.containerd.grpc.v1.cri\"] #", "[] #").replace("/usr/lib/cni", "/opt/cni/bin").lines()
+    {
         assert!(lines.any(|kept| kept == line), "{line:?} is not in\n{edited}");
     }
     // Only the mirror has this image, so containerd must have read what we wrote.

@@ -1,7 +1,7 @@
 //! The stand-ins behave like the real things, and the shipped template suits both generations of Cluster API.
 
 use anyhow::{Result, ensure};
-use byoh_lab::{Hook, Management, Options, StandInHost, api, eventually, unique};
+use byoh_lab::{Hook, Management, Options, RealHost, StandInHost, api, eventually, unique};
 use kube::api::{DeleteParams, ListParams};
 
 use crate::shared;
@@ -9,6 +9,7 @@ use crate::shared;
 tests![
     stand_in_kubeadm_refuses_what_the_real_one_does,
     a_reboot_keeps_the_disk_and_a_new_image_does_not,
+    a_real_host_comes_back_from_its_own_reboot,
     the_template_makes_machines,
     the_template_makes_machines_with_the_old_core,
 ];
@@ -59,6 +60,13 @@ async fn a_reboot_keeps_the_disk_and_a_new_image_does_not() -> Result<()> {
     assert_ne!(ids().await?.0, first.0);
     assert_eq!(host.run("hostname").ok().await?, "Rebooted.Example\n");
     Ok(())
+}
+
+async fn a_real_host_comes_back_from_its_own_reboot() -> Result<()> {
+    let host = RealHost::boot_bare(&unique("reboots")).await?;
+    // The host may go down before the command has answered.
+    host.run("touch /etc/mark /run/mark; reboot").await?;
+    eventually("it is back", async || host.run("[ -e /etc/mark ] && [ ! -e /run/mark ]").ok().await.map(drop)).await
 }
 
 async fn the_template_makes_machines() -> Result<()> {

@@ -1,9 +1,9 @@
 //! The integration tests: one program, which runs inside a lab (see `tests/lab`).
 //!
-//! A test is an `async fn() -> anyhow::Result<()>` that its module lists in `tests![..]`. Three kinds are ignored unless
+//! A test is an `async fn() -> anyhow::Result<()>` that its module lists in `tests![..]`. Four kinds are ignored unless
 //! asked for: those with `e2e` in their name or their module's, which `make e2e` runs; likewise those with
-//! `release_check`, which try the files of a release; and those with `shared_files`, which read `../shared` and which
-//! `.ci/run` runs.
+//! `release_check`, which try the files of a release; those with `shared_files`, which read `../shared` and which
+//! `.ci/run` runs; and the module `vm`, which `make vm-test` runs.
 
 use std::process::ExitCode;
 use std::sync::LazyLock;
@@ -30,16 +30,19 @@ mod chaos;
 mod claims;
 mod cleanup;
 mod clusterctl;
+mod commands;
 mod credentials;
 mod ctl;
 mod e2e;
 mod enrolment;
 mod helm;
+mod identity;
 mod idle;
 mod in_pods;
 mod install;
 mod isolation;
 mod lab;
+mod leftovers;
 mod legacy;
 mod manager;
 mod monitoring;
@@ -57,6 +60,7 @@ mod sources;
 mod support;
 mod templates;
 mod third_party;
+mod vm;
 
 const MODULES: &[fn() -> Vec<Trial>] = &[
     admission::tests,
@@ -66,16 +70,19 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     claims::tests,
     cleanup::tests,
     clusterctl::tests,
+    commands::tests,
     credentials::tests,
     ctl::tests,
     e2e::tests,
     enrolment::tests,
     helm::tests,
+    identity::tests,
     idle::tests,
     in_pods::tests,
     install::tests,
     isolation::tests,
     lab::tests,
+    leftovers::tests,
     legacy::tests,
     manager::tests,
     monitoring::tests,
@@ -92,6 +99,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     sources::tests,
     templates::tests,
     third_party::tests,
+    vm::tests,
 ];
 
 /// Tests mostly wait, so more of them run at once than a small machine has cores.
@@ -123,7 +131,7 @@ async fn shared() -> Result<&'static Management> {
 fn trial(module: &str, name: &str, test: fn() -> LocalBoxFuture<'static, Result<()>>) -> Trial {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("starting tokio"));
     let name = format!("{}::{name}", module.trim_start_matches("integration::"));
-    let ignored = ["e2e", "shared_files", "release_check"].iter().any(|kind| name.contains(kind));
+    let ignored = ["e2e", "shared_files", "release_check", "vm::"].iter().any(|kind| name.contains(kind));
     let label = name.clone();
     let run = move || {
         let outcome = RUNTIME.block_on(test());

@@ -1,15 +1,18 @@
-//! Hosts with several interfaces, or no default route.
+//! Hosts with several interfaces, no default route, or a subnet that the cluster wants too.
 
 use anyhow::{Result, ensure};
 use byoh_lab::{KUBERNETES, RealHost, Workload, api, eventually, unique};
 use serde_json::{Value, json};
 
-use crate::support::{JOIN, SKIP, Site};
+use crate::support::{CLUSTER, JOIN, SKIP, Site, cloud_config};
 
 tests![
     the_virtual_ip_goes_on_the_endpoints_subnet,
     a_host_needs_no_default_route,
     the_operator_chooses_the_interface,
+    a_virtual_ip_with_the_subnets_prefix_is_not_the_hosts,
+    pod_links_stay_out_of_the_status_whatever_their_names,
+    a_new_cluster_takes_no_host_on_its_own_ranges,
     e2e_kubeadm_and_the_kubelet_take_the_chosen_address,
 ];
 
@@ -64,6 +67,60 @@ async fn the_operator_chooses_the_interface() -> Result<()> {
     let found = bootstrap("chosen", "", &["--node-interface", "data", "--node-ip", "fd00::7,198.51.100.7"]).await?;
     ensure!(found == json!(["data 198.51.100.7", "fd00::7,198.51.100.7", "fd00::7"]), "{found}");
     Ok(())
+}
+
+async fn a_virtual_ip_with_the_subnets_prefix_is_not_the_hosts() -> Result<()> {
+    let site = Site::empty(crate::shared().await?, "ipv6-vip").await?;
+    site.add_cluster_at(CLUSTER, &site.management.kubeconfig_for("workload", Some("system:masters"))?, "fd00::61")
+        .await?;
+    let host = site.boot("host").await?;
+    host.run("for address in fd00::2 fd00::61; do ip address add $address/64 dev eth0 nodad; done").ok().await?;
+    let host = site.enrol(host, &[SKIP]).await?;
+    site.machine("m", json!({}), &cloud_config(&["echo {{ ds.meta_data.local_ipv6 }} >/lab/seen", JOIN])).await?;
+    let addresses = site.until_running("m").await?["status"]["addresses"].to_string();
+    ensure!(addresses.contains("fd00::2") && !addresses.contains("fd00::61"), "{addresses}");
+    assert_eq!(host.read("/lab/seen").await?, "fd00::2\n");
+    Ok(())
+}
+
+async fn pod_links_stay_out_of_the_status_whatever_their_names() -> Result<()> {
+    let site = Site::new("pod-links").await?;
+    let host = site.boot("host").await?;
+    let pods = "set -e; ip netns add pod
+        for name in coredns--5d2e41 eni1a2b3c4d5e6 gke0123456789a; do ip link add $name up type veth peer $name netns pod; done
+        ip address add 203.0.113.1/32 dev gke0123456789a";
+    host.run(&format!("{pods}\n{MORE_LINKS}")).ok().await?;
+    let host = site.enrol(host, &[SKIP]).await?;
+    let status = site.until_phase(&host.name, "Available").await?["status"].take();
+    let names: Vec<_> =
+        status["network"].as_array().into_iter().flatten().map(|it| &it["networkInterfaceName"]).collect();
+    assert_eq!(names, ["data", "eth0", "uplink"]);
+    Ok(())
+}
+
+async fn a_new_cluster_takes_no_host_on_its_own_ranges() -> Result<()> {
+    let site = Site::new("overlap").await?;
+    let pods = json!({"spec": {"clusterNetwork": {"pods": {"cidrBlocks": ["10.0.0.0/8"]}}}});
+    site.patch("Cluster", CLUSTER, pods).await?;
+    let _hosts = [site.host(&[SKIP]).await?, site.host(&[SKIP]).await?];
+    let overlap = "subnet 10.77.0.0/16, which overlaps the cluster's pod range 10.0.0.0/8";
+    site.machine("first", json!({}), &cloud_config(&[JOIN])).await?;
+    let message = site.until_reason("ByoMachine", "first", "BYOHostsUnavailable", overlap).await?;
+    ensure!(message.contains("spec.allowNetworkOverlap on the ByoCluster"), "{message}");
+    site.patch("ByoCluster", CLUSTER, json!({"spec": {"allowNetworkOverlap": true}})).await?;
+    site.until_running("first").await?;
+
+    // A cluster that has a node goes on, and is warned.
+    site.patch("ByoCluster", CLUSTER, json!({"spec": {"allowNetworkOverlap": null}})).await?;
+    site.machine("second", json!({}), &cloud_config(&[JOIN])).await?;
+    site.until_running("second").await?;
+    eventually("the machine has a warning", async || {
+        let query = ["events", "-n", &site.namespace, "--for=byomachine/second", "--types=Warning"];
+        let events = site.management.kubectl(&query).ok().await?;
+        ensure!(events.contains("NetworkOverlap") && events.contains(overlap), "{events}");
+        Ok(())
+    })
+    .await
 }
 
 async fn e2e_kubeadm_and_the_kubelet_take_the_chosen_address() -> Result<()> {

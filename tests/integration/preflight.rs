@@ -13,6 +13,7 @@ tests![
     a_host_is_passed_over_while_the_kubelets_port_is_taken,
     cgroup_v1_rules_out_only_the_versions_that_refuse_it,
     check_names_each_obstacle,
+    check_finds_what_the_installer_and_the_journal_would_fail_on,
     a_firewall_is_reported_as_it_behaves_and_left_alone,
 ];
 
@@ -116,6 +117,31 @@ async fn check_names_each_obstacle() -> Result<()> {
         ensure!(found.0 == passes && found.1.concat().contains(finding), "{change}; check {flags}: {found:?}");
     }
     ensure!(!host.exists("/var/lib/byoh").await?, "check wrote to the host");
+    Ok(())
+}
+
+async fn check_finds_what_the_installer_and_the_journal_would_fail_on() -> Result<()> {
+    let host = StandInHost::boot(&unique("check")).await?;
+    let read_only = "mkdir /var/lib/byoh && mount -t tmpfs -o ro tmpfs /var/lib/byoh";
+    let container = "mount -t tmpfs tmpfs /sys/fs/cgroup && cd /sys/fs/cgroup &&
+        echo cpu cpuset memory pids >cgroup.controllers && echo domain >cgroup.type && echo 0 >cgroup.procs";
+    for (change, flags, finding, passes) in [
+        ("mount -t tmpfs tmpfs /proc/sys/net/bridge", "", "", true),
+        (
+            "ln -sf /bin/false /usr/sbin/modprobe",
+            "",
+            "no module br_netfilter. Install its modules (kernel-modules-extra-",
+            false,
+        ),
+        ("true", SKIP, "kernel (warning)", true),
+        ("umount /proc/sys/net/bridge", "--state-dir /etc/hostname/byoh", "/etc/hostname/byoh: Not a directory", false),
+        (read_only, "", "cannot write to /var/lib/byoh: Read-only file system", false),
+        (container, "--ignore-preflight disk", "cannot enable controllers for the kubelet", false),
+    ] {
+        host.run(change).ok().await?;
+        let found = check(&host, flags).await?;
+        ensure!(found.0 == passes && found.1.concat().contains(finding), "{change}; check {flags}: {found:?}");
+    }
     Ok(())
 }
 

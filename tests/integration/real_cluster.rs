@@ -22,6 +22,10 @@ async fn hosts_become_a_cluster_and_come_back() -> Result<()> {
     let [(worker, before)] = workers[..] else { panic!("{} hosts are workers", workers.len()) };
     assert_eq!(answer, format!("Hello from a pod on {}\n", worker.name()));
 
+    assert_eq!(cluster.ask_a_service_by_name().await?, answer);
+    let runtimes = ["get", "nodes", "-o=jsonpath={.items[*].status.nodeInfo.containerRuntimeVersion}"];
+    assert_eq!(cluster.kubectl(&runtimes).ok().await?.matches("containerd://2.").count(), 2);
+
     management.kubectl(&["scale", "machinedeployment", "demo-md-0", "--replicas=0"]).ok().await?;
     let names = cluster.wait_for_hosts(&["Provisioned", "Available", "Available"]).await?;
     assert_ne!(names[0], worker.name());

@@ -181,7 +181,7 @@ async fn byohctl_makes_a_mirror_that_installs() -> Result<()> {
     assert_eq!((images.lines().count(), origin.requests().len()), (7, 14), "{images}");
     ensure!(images.lines().any(|image| image == "registry.k8s.io/pause:3.10.1"), "{images}");
 
-    let runc = format!("github.com/opencontainers/runc/releases/download/v1.1.5/runc.{}", architecture());
+    let runc = format!("github.com/opencontainers/runc/releases/download/v1.5.4/runc.{}", architecture());
     fs::write(folder.join(&runc), "damaged")?;
     let again = byohctl_mirror(&origin, &folder, KUBERNETES).await?;
     let report: Value =

@@ -56,6 +56,13 @@ impl Member {
         Ok(())
     }
 
+    /// Waits until the host has rebooted itself, and starts the agent as its unit would.
+    pub async fn start_after_reboot(&self) -> Result<()> {
+        self.agent().wait().await?;
+        eventually("the host is back", async || self.run("test ! -e /run/stopping").ok().await).await?;
+        self.start_again().await
+    }
+
     /// How often kubeadm ran with this subcommand.
     pub fn ran(&self, subcommand: &str) -> usize {
         self.kubeadm_calls().iter().filter(|call| call.starts_with(subcommand)).count()

@@ -90,7 +90,7 @@ async fn an_air_gap_names_only_its_own_servers() -> Result<()> {
     let machine = only(&site, "ByoMachine", CONTROL_PLANE).await?;
     let host = provision(&site, CONTROL_PLANE, &[("zone", "closed")]).await?;
     let pod = check_kube_vip(&host, &endpoint).await?;
-    assert_eq!(pod["spec"]["containers"][0]["image"], "registry.invalid:5000/k8s/kube-vip:v0.8.9");
+    assert_eq!(pod["spec"]["containers"][0]["image"], "registry.invalid:5000/k8s/kube-vip:v1.2.3");
     assert_eq!(kubeadm_config(&host, "ClusterConfiguration").await?["imageRepository"], "registry.invalid:5000/k8s");
 
     assert_eq!(machine["spec"]["installerRef"]["name"], NAME);

@@ -67,9 +67,11 @@ async fn kubeadm_config(host: &Member, kind: &str) -> Result<Value> {
 async fn check_kube_vip(host: &Member, endpoint: &str) -> Result<Value> {
     let pod: Value = serde_saphyr::from_str(&host.read(KUBE_VIP).await?)?;
     let env = pod["spec"]["containers"][0]["env"].as_array().context("it has no variables")?;
-    for (name, value) in [("address", endpoint), ("vip_interface", "eth0"), ("vip_cidr", "32")] {
+    for (name, value) in [("address", endpoint), ("vip_interface", "eth0")] {
         assert!(env.contains(&json!({"name": name, "value": value})), "{name} in {env:?}");
     }
+    let controller_manager = kubeadm_config(host, "ClusterConfiguration").await?["controllerManager"].to_string();
+    assert!(controller_manager.contains("/var/lib/kubelet/volumeplugins"), "{controller_manager}");
     assert_eq!(pod["spec"]["volumes"][0]["hostPath"]["path"], "/etc/kubernetes/super-admin.conf");
     let hosts = host.read(text(&pod["spec"]["volumes"][1]["hostPath"]["path"])).await?;
     assert_eq!(hosts, "127.0.0.1 localhost kubernetes\n");

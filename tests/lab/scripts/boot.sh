@@ -1,6 +1,6 @@
 #!/bin/bash
 # Becomes a host's first process: assembles its root and starts systemd in it, or idles if SYSTEMD is empty.
-# Runs in the host's new namespaces, with BASE (the shared root), DISK (its own folder), NAME and AGENT set.
+# Runs in the host's new namespaces, with BASE (the shared root), DISK (its own folder), NAME and ADDRESS set.
 #
 #   boot.sh [SOURCE:TARGET:ro|rw...]      what else to mount into the host
 set -euo pipefail
@@ -35,20 +35,21 @@ mount_cgroups() {
     done </proc/self/cgroup
 }
 
-# The agent was linked against the machine's C library. Where that is not the hosts' own, it comes along.
-install_agent() {
-    local libraries loader
-    if [[ $(getconf GNU_LIBC_VERSION) == "glibc 2.36" ]]; then
-        ln -s /opt/lab/byoh-hostagent "$root/usr/local/bin"
-        return
-    fi
-    mapfile -t libraries < <(ldd "$AGENT" | grep -o '/[^ ]*')
-    mkdir -p "$root/opt/lab/lib"
-    cp -L "${libraries[@]}" "$root/opt/lab/lib"
-    loader=("$root"/opt/lab/lib/ld-*)
-    printf '#!/bin/sh\nexec %s --library-path /opt/lab/lib /opt/lab/byoh-hostagent "$@"\n' "${loader[0]#"$root"}" \
-        >"$root/usr/local/bin/byoh-hostagent"
-    chmod +x "$root/usr/local/bin/byoh-hostagent"
+# kubeadm's preflight reads it, and most distributions build their kernels without /proc/config.gz.
+add_kernel_config() {
+    local config
+    for config in "/lib/modules/$(uname -r)/config" "/boot/config-$(uname -r)"; do
+        [[ ! -e $config ]] || install -D -m 644 "$config" "$root/boot/config-$(uname -r)"
+    done
+}
+
+# On btrfs the kubelet knows its file system only by the device that it was mounted from. Nobody may open this node.
+add_btrfs_device() {
+    local device major minor
+    device=$(findmnt --noheadings --first-only --nofsroot --types btrfs --output SOURCE --target "$DISK") || return 0
+    read -r major minor < <(stat --dereference --format '0x%t 0x%T' "$device")
+    mkdir -p "$root${device%/*}"
+    mknod -m 0 "$root$device" b "$major" "$minor"
 }
 
 # What the operator of this site puts on each host.
@@ -59,7 +60,7 @@ add_site_settings() {
         >"$root/etc/default/kubelet"
     # systemd-sysctl is masked, because most settings are the machine's. These are the host's own.
     printf '%s\n' '[Unit]' DefaultDependencies=no Before=sysinit.target '[Service]' Type=oneshot \
-        "ExecStart=/lib/systemd/systemd-sysctl$(printf ' --prefix=/net/%s' ipv4/ip_forward ipv6/conf bridge)" \
+        "ExecStart=/lib/systemd/systemd-sysctl$(printf ' --prefix=/net/%s' ipv4/ip_forward ipv6/conf bridge) --prefix=/fs/inotify" \
         >"$root/etc/systemd/system/network-sysctl.service"
     ln -s ../network-sysctl.service "$root/etc/systemd/system/sysinit.target.wants"
 }
@@ -70,8 +71,9 @@ if [[ ! -s $root/etc/machine-id ]]; then
     tr -d - </proc/sys/kernel/random/uuid >"$root/etc/machine-id"
     echo "$NAME" >"$root/etc/hostname"
     printf '127.0.0.1 localhost\n%s %s\n' "$ADDRESS" "$NAME" >"$root/etc/hosts"
-    install_agent
+    ln -s /opt/lab/byoh-hostagent "$root/usr/local/bin"
     [[ -z $SYSTEMD ]] || add_site_settings
+    [[ -z $SYSTEMD ]] || add_kernel_config
 fi
 echo "$NAME" >/proc/sys/kernel/hostname
 
@@ -96,6 +98,7 @@ if [[ $SYSTEMD ]]; then
     # containerd cannot stack its overlays on the root's overlay.
     [[ -d $DISK/var ]] || cp -a "$BASE/var" "$DISK/var"
     mount --bind "$DISK/var" "$root/var"
+    add_btrfs_device
     mount_cgroups
     mkdir "$root/dev/pts" "$root/dev/shm"
     mount -t devpts -o newinstance,ptmxmode=0666 devpts "$root/dev/pts"
@@ -105,21 +108,22 @@ if [[ $SYSTEMD ]]; then
     mount --bind "$root/dev/.swaps" "$root/proc/swaps"
     # A new network namespace starts with the machine's value.
     echo 0 >"$root/proc/sys/net/ipv4/ip_forward"
-    # The kubelet exits unless it can open the kernel's log and finds these values.
+    # The kubelet exits unless it can open the kernel's log and set the first six. The installer raises the others.
     ln -s null "$root/dev/kmsg"
-    for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
-        kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    for setting in vm/overcommit_memory=0 vm/panic_on_oom=0 kernel/panic=0 kernel/panic_on_oops=0 \
+        kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000 \
+        fs/inotify/max_user_instances=128 fs/inotify/max_user_watches=8192; do
         cover "${setting%=*}" "${setting#*=}"
     done
 else
-    # Preflight looks for them. They are the machine's own, so they are only there to be read.
+    # Preflight looks for them. They are the machine's own, from the top, so they are only there to be read.
     mount_cgroups
     for hierarchy in "$root"/sys/fs/cgroup{/*/,/}; do
         if [[ ! -L ${hierarchy%/} ]] && mountpoint -q "$hierarchy"; then mount -o remount,bind,ro "$hierarchy"; fi
     done
 fi
 
-for bind in "$AGENT:/opt/lab/byoh-hostagent:ro" "$@"; do
+for bind; do
     IFS=: read -r source target mode <<<"$bind"
     if [[ -d $source ]]; then mkdir -p "$root$target"; else install -D /dev/null "$root$target"; fi
     mount --bind -o "$mode" "$source" "$root$target"
@@ -135,5 +139,5 @@ if [[ $SYSTEMD ]]; then
     exec setpriv --bounding-set "$DROPPED_CAPABILITIES" env -i container=lab /lib/systemd/systemd
 fi
 mkdir -p /run/systemd/system /run/systemd/private
-# While bash waits it also reaps orphans, as a first process must.
-exec env -i /bin/bash -c 'while :; do /bin/sleep infinity; done'
+# While bash waits it also reaps orphans, as a first process must. The stand-in for `reboot` sends SIGHUP.
+exec env -i /bin/bash -c 'trap "exit 129" HUP; while :; do /bin/sleep infinity & wait $!; done'

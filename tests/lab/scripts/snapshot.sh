@@ -1,5 +1,6 @@
 #!/bin/bash
-# Runs on a real host: prints its files, units, swap and sysctls, but for what docs/installer.md says a release leaves.
+# Runs on a real host: prints its files, units, swap, sysctls, pod cgroups and mounts, and packet filter tables, but for
+# what docs/installer.md says a release leaves.
 set -euo pipefail
 left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json})
 # The kernel's files, the lab's own, and those that go with a reboot.
@@ -15,7 +16,12 @@ find / "${skip[@]}" -type f \( -path '/etc/*' -o -cnewer /etc/hostname \) -exec 
 
 systemctl list-unit-files --type=service,swap --no-legend --full | awk '$2 != "transient" { print $1, $2 }'
 # D-Bus starts when it is first asked for, and some units of the system run only on the first boot.
-systemctl list-units --type=service,swap --plain --no-legend --full | awk '$1 !~ /^(run-|dbus|systemd-|ldconfig)/ { print $1, $2, $3 }'
+systemctl list-units --type=service,swap,slice --plain --no-legend --full | awk '$1 !~ /^(run-|dbus|system|ldconfig)/ { print $1, $2, $3 }'
 cat /proc/swaps
-grep -H . /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding
-grep -sH . /proc/sys/net/bridge/bridge-nf-call-ip{,6}tables || true
+cd /proc/sys
+grep -H . net/ipv4/ip_forward net/ipv{4,6}/conf/all/* kernel/panic{,_on_oops} vm/overcommit_memory fs/inotify/max_user_* -s ||
+    true
+grep -sH . net/bridge/bridge-nf-call-ip{,6}tables net/netfilter/nf_conntrack_tcp_timeout_{established,close_wait} || true
+find /sys/fs/cgroup -name 'kubepods*' -prune
+findmnt --raw --noheadings --output TARGET | grep -E 'netns|sandboxes|kubelet' || true
+nft list tables

@@ -71,9 +71,9 @@ register() {
         fail "error execution phase kubelet-start: a Node with name \"$name\" and status \"Ready\" already exists in the cluster. You must delete the existing Node or change the name of this new joining Node"
     fi
     [[ $answer == *NotFound* ]] || fail "error execution phase preflight: couldn't validate the identity of the API Server: $answer"
-    mv /etc/kubernetes/bootstrap-kubelet.conf /etc/kubernetes/kubelet.conf
+    cp -p /etc/kubernetes/bootstrap-kubelet.conf /etc/kubernetes/kubelet.conf
     echo "kind: KubeletConfiguration" >/var/lib/kubelet/config.yaml
-    echo 'KUBELET_KUBEADM_ARGS=""' >/var/lib/kubelet/kubeadm-flags.env
+    echo "KUBELET_KUBEADM_ARGS=\"--hostname-override=$name\"" >/var/lib/kubelet/kubeadm-flags.env
     rm -f /run/stopped-units/kubelet
     [[ ! -d /var/lib/etcd/member ]] || labels=', "node-role.kubernetes.io/control-plane": ""'
     address=$(ip -4 -o address show eth0 | awk -F '[ /]+' '{ print $4; exit }')
@@ -87,6 +87,7 @@ register() {
   "nodeInfo": {"machineID": "$(</etc/machine-id)", "bootID": "$(</proc/sys/kernel/random/boot_id)",
    "kubeletVersion": "$(</lab/kubernetes-version)", "operatingSystem": "linux"}}}
 JSON
+    rm /etc/kubernetes/bootstrap-kubelet.conf
 }
 
 hook before

@@ -1,6 +1,13 @@
 #!/bin/bash
 # Stands in for systemctl. The kubelet counts as active while the host is a node and nobody has stopped it; no other unit does.
 echo "$*" >>/lab/systemctl-calls
+if [[ ${0##*/} == reboot || $* == *reboot ]]; then
+    # Like the real one, it returns before the host goes down.
+    touch /run/stopping
+    setsid sh -c 'sleep 0.5; kill -HUP 1' &>/dev/null &
+    exit
+fi
+[[ $1 != is-system-running || ! -e /run/stopping ]] || exec echo stopping
 words=()
 for word; do [[ $word == -* ]] || words+=("${word%.service}"); done
 mkdir -p /run/stopped-units

@@ -13,6 +13,10 @@ use crate::{namespaces, paths};
 const ROOT: &str = "/sys/fs/cgroup";
 /// The file in a lab's state that lists its cgroups.
 const RECORD: &str = "cgroups";
+/// The one that lists the controllers which it has enabled in the machine's root cgroup, on v2.
+const ENABLED: &str = "enabled-controllers";
+/// Those that the kubelet uses, if the kernel has them.
+const CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "hugetlb", "io", "memory", "pids"];
 
 /// Makes a cgroup in every hierarchy, and returns their folders.
 pub(crate) fn create() -> Result<Vec<PathBuf>> {
@@ -29,6 +33,9 @@ pub(crate) fn create() -> Result<Vec<PathBuf>> {
 fn create_for_lab() -> Result<Vec<PathBuf>> {
     let name = namespaces::folder().file_name().context("the lab's folder has no name")?;
     let mut record = fs::File::create(namespaces::state().join(RECORD))?;
+    if is_v2() {
+        fs::write(namespaces::state().join(ENABLED), controllers_to_enable(ROOT.as_ref())?.join(" "))?;
+    }
     let mut created = Vec::new();
     for parent in parents()? {
         writeln!(record, "{}", parent.join(name).display())?;
@@ -59,13 +66,21 @@ fn parents() -> Result<Vec<PathBuf>> {
     Ok(hierarchies.collect())
 }
 
+fn controllers_to_enable(cgroup: &Path) -> io::Result<Vec<&'static str>> {
+    let [offered, enabled] =
+        ["cgroup.controllers", "cgroup.subtree_control"].map(|it| fs::read_to_string(cgroup.join(it)));
+    let (offered, enabled) = (offered?, enabled?);
+    let has = |list: &str, controller: &str| list.split_whitespace().any(|name| name == controller);
+    Ok(CONTROLLERS.into_iter().filter(|it| has(&offered, it) && !has(&enabled, it)).collect())
+}
+
 fn create_child(parent: &Path, name: &Path) -> Result<PathBuf> {
     let child = parent.join(name);
     let create = || -> io::Result<()> {
         if is_v2() {
-            let offered = fs::read_to_string(parent.join("cgroup.controllers"))?;
-            let wanted: String = offered.split_whitespace().map(|controller| format!("+{controller} ")).collect();
-            fs::write(parent.join("cgroup.subtree_control"), wanted)?;
+            for controller in controllers_to_enable(parent)? {
+                fs::write(parent.join("cgroup.subtree_control"), format!("+{controller}"))?;
+            }
             return fs::create_dir(&child);
         }
         fs::create_dir(&child)?;
@@ -90,6 +105,10 @@ pub(crate) fn remove_recorded(state: &Path) -> Result<()> {
                 removed => break removed.with_context(|| format!("removing {cgroup}"))?,
             }
         }
+    }
+    for controller in fs::read_to_string(state.join(ENABLED)).unwrap_or_default().split_whitespace() {
+        // The kernel refuses while another lab, or anything else, passes it on.
+        let _ = fs::write(Path::new(ROOT).join("cgroup.subtree_control"), format!("-{controller}"));
     }
     Ok(())
 }

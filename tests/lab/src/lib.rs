@@ -44,8 +44,8 @@
 //! # Hosts
 //!
 //! Both kinds are a [`Host`]: `name()`, `address()`, `run(bash)`, `read(path)`, `write(path, text)`, `exists(path)`,
-//! `set_connected(bool)`, `power_off()`, `power_on()`, `reboot()` and `reimage()`. Both have
-//! `enrol(bootstrap_kubeconfig, namespace, &[more flags])`, which writes [`BOOTSTRAP_KUBECONFIG`] and starts the agent with
+//! `set_connected(bool)`, `power_off()`, `power_on()`, `reboot()` and `reimage()`. Both come back from a `reboot` of their
+//! own, and have `enrol(bootstrap_kubeconfig, namespace, &[more flags])`, which writes [`BOOTSTRAP_KUBECONFIG`] and starts the agent with
 //! `--bootstrap-kubeconfig` and `--namespace`.
 //!
 //! A [`StandInHost`] (`boot(hostname)`) has no systemd, though `/run/systemd/system` exists, and scripts for `kubeadm` and
@@ -61,6 +61,9 @@
 //! the agent as the shipped unit: `install_kubernetes(version)` also swaps versions; `agent_log()`. A bare one is for the
 //! built-in installer, and `snapshot()` then `is_kept_by(&host)` shows what a claim has left on it.
 //!
+//! A [`Guest`] (`boot(hostname, spec)`) is no [`Host`], but a virtual machine with Debian's own kernel: `run(bash)`,
+//! `reboot()`, `snapshot()`, and `Workload::create_on(..)` for a cluster of it alone.
+//!
 //! # Clusters on real hosts
 //!
 //! `Workload::create(&management, namespace, name, KUBERNETES, workers)` applies our template, with the lab's mirror;
@@ -71,7 +74,7 @@
 //!
 //! # [`Mirror`]
 //!
-//! `Mirror::start()` serves both Kubernetes versions with Debian's containerd, runc and CNI plugins, and a stand-in crictl:
+//! `Mirror::start()` serves both Kubernetes versions with the default containerd, runc and CNI plugins, and a stand-in crictl:
 //! `url()`, `folder()`, `requests()`, and `installer_spec()` for a K8sInstallerConfig that installs from it.
 //!
 //! # Helpers
@@ -91,6 +94,7 @@ mod mirror;
 mod namespaces;
 mod network;
 mod paths;
+mod portable;
 mod process;
 pub mod registry;
 mod story;
@@ -98,14 +102,17 @@ mod wait;
 mod workload;
 
 pub use helm::{helm, package_chart};
-pub use host::{Agent, AgentExit, BOOTSTRAP_KUBECONFIG, Hook, Host, RealHost, Snapshot, StandInHost};
+pub use host::{
+    Agent, AgentExit, BOOTSTRAP_KUBECONFIG, DROPPED_CAPABILITIES, Guest, GuestSpec, Hook, Host, RealHost, Snapshot,
+    StandInHost,
+};
 pub use kubernetes::{api, apply, client};
 pub use management::{Controller, Credentials, Management, Options, Write};
 pub use mirror::Mirror;
-pub use namespaces::{become_root, enter, logs, remove_lab};
+pub use namespaces::{PROXY_VARIABLES, become_root, enter, logs, remove_lab};
 pub use network::{GATEWAY, http_get, new_endpoint, publish};
 pub use nix::sys::signal::Signal;
-pub use paths::{KUBERNETES, OLD_KUBERNETES, binary, checkout, scratch, unique};
+pub use paths::{KUBERNETES, NEWEST_KUBERNETES, OLD_KUBERNETES, SYSTEM_PATH, binary, checkout, scratch, unique};
 pub use process::{Output, Run};
 pub use registry::REGISTRY;
 pub use story::Story;

@@ -31,7 +31,7 @@ impl Mirror {
             if url.path().contains("..") {
                 return Err(StatusCode::NOT_FOUND);
             }
-            tokio::fs::read(paths::tool(&format!("mirror{}", url.path()))).await.or(Err(StatusCode::NOT_FOUND))
+            tokio::fs::read(paths::served_file("mirror", url.path())).await.or(Err(StatusCode::NOT_FOUND))
         };
         Ok(Self {
             address: listener.local_addr()?,

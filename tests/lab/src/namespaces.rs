@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, exit};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -22,7 +22,7 @@ const FOLDER_VARIABLE: &str = "BYOH_LAB_FOLDER";
 const FOLDER_PREFIX: &str = "byoh-lab-";
 /// Unlike `/tmp`, this is on a disk, and a real host takes a gigabyte.
 const PARENT: &str = "/var/tmp";
-const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+pub const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
@@ -45,7 +45,9 @@ pub fn become_root() -> Result<()> {
     if nix::unistd::geteuid().is_root() {
         return Ok(());
     }
-    let kept = env::vars().filter(|(name, _)| name == "CI" || name.starts_with("RUST_") || name.starts_with("BYOH_"));
+    let kept = env::vars().filter(|(name, _)| {
+        ["CI", "TERM"].contains(&name.as_str()) || name.starts_with("RUST_") || name.starts_with("BYOH_")
+    });
     let error = Command::new("sudo")
         .args(["--prompt", "The lab needs root for its namespaces. Password for %p: ", "env"])
         .args(kept.map(|(name, value)| format!("{name}={value}")))
@@ -72,7 +74,7 @@ pub(crate) fn folder() -> &'static Path {
 fn supervise() -> Result<i32> {
     paths::check_tools()?;
     become_root()?;
-    check_machine()?;
+    load_modules()?;
     remove_abandoned_labs();
 
     let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).tempdir_in(PARENT)?.keep();
@@ -120,20 +122,19 @@ async fn run_inside(folder: &Path) -> Result<i32> {
     Ok(130)
 }
 
-fn check_machine() -> Result<()> {
-    for (program, package) in
-        [("ip", "iproute2"), ("unshare", "util-linux"), ("nsenter", "util-linux"), ("setpriv", "util-linux")]
-    {
-        let found = env::split_paths(paths::SYSTEM_PATH).any(|folder| folder.join(program).exists());
-        ensure!(found, "the lab needs `{program}`; install the package {package}");
+/// Hosts cannot load modules, and these are not loaded on demand. `hack/check-machine.sh` has seen that they exist.
+fn load_modules() -> Result<()> {
+    let bridge_filter = Path::new("/proc/sys/net/bridge");
+    if bridge_filter.exists() || !Path::new("/proc/modules").exists() {
+        return Ok(());
     }
-    let trial =
-        Command::new("unshare").args(["--mount", "--net", "--pid", "--fork", "--mount-proc", "true"]).output()?;
-    if !trial.status.success() {
-        bail!(
-            "the lab cannot make namespaces here ({}); run it in a virtual machine, or in a container with --privileged",
-            String::from_utf8_lossy(&trial.stderr).trim()
-        );
+    let mut modprobe = Command::new("modprobe");
+    let loaded =
+        modprobe.args(["--all", "br_netfilter", "nf_conntrack", "overlay"]).env("PATH", paths::SYSTEM_PATH).status();
+    ensure!(loaded.is_ok_and(|status| status.success()), "cannot load br_netfilter; run hack/check-machine.sh");
+    // The module starts filtering on the machine's own bridges too, which could cut its virtual machines off.
+    for family in ["arptables", "iptables", "ip6tables"] {
+        fs::write(bridge_filter.join(format!("bridge-nf-call-{family}")), "0")?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 //! | Addresses | Belong to |
 //! |---|---|
 //! | 10.77.0.1 | the program itself: gateway and registry |
-//! | 10.77.0.11 to .199 | real hosts; the pods of 10.77.0.N are in 10.244.N.0/24 |
+//! | 10.77.0.11 to .199 | real hosts and guests; the pods of 10.77.0.N are in 10.244.N.0/24 |
 //! | 10.77.0.200 to .254 | control-plane endpoints |
 //! | 10.77.1.1 and up | management clusters, their controllers and stand-in hosts |
 
@@ -76,7 +76,7 @@ pub fn new_endpoint() -> Result<Ipv4Addr> {
 }
 
 /// Follows from the address, so that the neighbours' caches stay right across a reboot.
-fn mac(address: Ipv4Addr) -> String {
+pub(crate) fn mac(address: Ipv4Addr) -> String {
     let [a, b, c, d] = address.octets();
     format!("02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}")
 }
@@ -136,6 +136,27 @@ impl Drop for Port {
     fn drop(&mut self) {
         // The kernel frees a namespace late, and until then its link would answer for the address.
         if let Err(error) = ip(&[], &format!("link delete {0}\nnetns delete {0}", self.name)) {
+            eprintln!("warning: {error:#}");
+        }
+    }
+}
+
+/// A port of the bridge for a qemu guest.
+pub(crate) struct Tap {
+    pub(crate) name: String,
+}
+
+impl Tap {
+    pub(crate) fn plug() -> Result<Self> {
+        let name = paths::unique("tap");
+        ip(&[], &format!("tuntap add {name} mode tap\nlink set {name} master br0 up"))?;
+        Ok(Self { name })
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        if let Err(error) = ip(&[], &format!("link delete {}", self.name)) {
             eprintln!("warning: {error:#}");
         }
     }

@@ -11,10 +11,12 @@ use anyhow::{Context, Result, ensure};
 pub const KUBERNETES: &str = "1.34.3";
 /// The version to upgrade from.
 pub const OLD_KUBERNETES: &str = "1.33.4";
+/// The newest that can be had. Only `make vm-test` builds it, since it needs cgroup v2.
+pub const NEWEST_KUBERNETES: &str = "1.37.3";
 /// The oldest management cluster.
 pub(crate) const OLDEST_KUBERNETES: &str = "1.25.3";
 
-pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A path in the checkout.
 pub fn checkout(path: &str) -> PathBuf {
@@ -35,6 +37,12 @@ pub fn binary(name: &str) -> Result<PathBuf> {
 
 pub(crate) fn tool(path: &str) -> PathBuf {
     checkout(".tools").join(path)
+}
+
+/// A file of the images or the mirror, which those for the newest Kubernetes add to.
+pub(crate) fn served_file(tool_name: &str, path: &str) -> PathBuf {
+    let usual = tool(&format!("{tool_name}/{path}"));
+    if usual.exists() { usual } else { tool(&format!("newest-{tool_name}/{path}")) }
 }
 
 pub(crate) fn kubernetes_tool(name: &str) -> PathBuf {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::BoxFuture;
@@ -12,7 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::io::AsyncWriteExt;
 
-use crate::wait::{PATIENCE, eventually};
+use crate::wait::{PATIENCE, eventually, stretched};
 use crate::{namespaces, paths};
 
 /// A command that inherits nothing from the developer's environment.
@@ -35,11 +36,17 @@ pub struct Output {
 pub struct Run {
     command: Command,
     stdin: Vec<u8>,
+    limit: Duration,
 }
 
 impl Run {
     pub(crate) fn new(command: Command) -> Self {
-        Self { command, stdin: Vec::new() }
+        Self { command, stdin: Vec::new(), limit: stretched(2 * PATIENCE) }
+    }
+
+    /// For a program that may take longer than six minutes.
+    pub fn within(self, limit: Duration) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -84,7 +91,7 @@ impl IntoFuture for Run {
             let mut stdin = child.stdin.take().context("no standard input")?;
             // A program may end without reading its input.
             tokio::spawn(async move { stdin.write_all(&self.stdin).await });
-            let ended = tokio::time::timeout(2 * PATIENCE, child.wait_with_output()).await;
+            let ended = tokio::time::timeout(self.limit, child.wait_with_output()).await;
             let output = ended.with_context(|| format!("`{line}` did not end"))??;
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
             Ok(Output { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) })

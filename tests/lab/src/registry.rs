@@ -28,7 +28,7 @@ pub fn add(path: &str, content: Vec<u8>) {
 async fn read(path: &str) -> Option<Bytes> {
     let added = ADDED.lock().unwrap_or_else(PoisonError::into_inner).get(path).cloned();
     match added {
-        None => tokio::fs::read(paths::tool(&format!("images/{path}"))).await.ok().map(Bytes::from),
+        None => tokio::fs::read(paths::served_file("images", path)).await.ok().map(Bytes::from),
         added => added,
     }
 }

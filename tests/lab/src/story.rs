@@ -50,6 +50,9 @@ impl<'a> Story<'a> {
 
         step("Ask a pod on the worker");
         let answer = cluster.ask_a_pod().await?;
+
+        step("Have the pod call its Service by name");
+        cluster.ask_a_service_by_name().await?;
         Ok(Self { hosts, snapshots, cluster, answer })
     }
 }

@@ -8,14 +8,17 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use kube::api::{DynamicObject, ListParams};
 use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use crate::kubernetes::{self, api, is, text};
 use crate::network::{self, POD_CIDR, http_get};
-use crate::{Management, Mirror, REGISTRY, Run, eventually, eventually_within, paths};
+use crate::wait::IS_EMULATED;
+use crate::{Guest, Management, Mirror, NEWEST_KUBERNETES, REGISTRY, Run, eventually_within, paths};
 
 /// Several runs of kubeadm may follow one another.
 const PATIENCE: Duration = Duration::from_secs(600);
+const PATIENCE_WITH_A_GUEST: Duration = Duration::from_secs(1800);
 /// As in `workload.yaml`.
 const HELLO_PORT: u16 = 30080;
 
@@ -27,6 +30,7 @@ pub struct Workload<'a> {
     endpoint: Ipv4Addr,
     kubeconfig: PathBuf,
     client: OnceCell<Client>,
+    patience: Duration,
 }
 
 impl<'a> Workload<'a> {
@@ -38,7 +42,8 @@ impl<'a> Workload<'a> {
         kubernetes: &str,
         workers: usize,
     ) -> Result<Self> {
-        Self::generate(management, namespace, name, kubernetes, &[&format!("--worker-machine-count={workers}")]).await
+        let flags = [&*format!("--worker-machine-count={workers}")];
+        Self::generate(management, namespace, name, kubernetes, &flags, None).await
     }
 
     /// A cluster of the air-gap flavor, with three control-plane machines and no worker.
@@ -49,19 +54,29 @@ impl<'a> Workload<'a> {
         kubernetes: &str,
     ) -> Result<Self> {
         let flags = ["--flavor=air-gap", "--control-plane-machine-count=3"];
-        Self::generate(management, namespace, name, kubernetes, &flags).await
+        Self::generate(management, namespace, name, kubernetes, &flags, None).await
     }
 
-    /// Applies what `clusterctl generate cluster` makes with these flags. It adds only the versions that the lab's
-    /// mirror has and, to a flavor with no variable for it, that the lab's registry speaks plain HTTP.
+    /// A cluster of the single-node flavor, named after the guest.
+    pub async fn create_on(
+        guest: &Guest,
+        management: &'a Management,
+        namespace: &str,
+        kubernetes: &str,
+    ) -> Result<Self> {
+        Self::generate(management, namespace, guest.name(), kubernetes, &["--flavor=single-node"], Some(guest)).await
+    }
+
+    /// Applies what `clusterctl generate cluster` makes with these flags. See [`adapt`] for what it changes.
     async fn generate(
         management: &'a Management,
         namespace: &str,
         name: &str,
         kubernetes: &str,
         flags: &[&str],
+        guest: Option<&Guest>,
     ) -> Result<Self> {
-        let endpoint = network::new_endpoint()?;
+        let endpoint = guest.map_or_else(network::new_endpoint, |guest| Ok(guest.address()))?;
         // One for all clusters, since hosts cache files by their address.
         static MIRROR: OnceCell<Mirror> = OnceCell::const_new();
         let mirror = MIRROR.get_or_try_init(Mirror::start).await?;
@@ -77,10 +92,11 @@ impl<'a> Workload<'a> {
             .env("KUBE_VIP_IMAGE", format!("{REGISTRY}/kube-vip:stand-in"))
             .ok()
             .await?;
-        let spec = mirror.installer_spec();
-        let lacking = ["pins", "registries"].into_iter().filter(|field| !manifests.contains(&format!(" {field}:")));
-        let more: String = lacking.map(|field| format!("      {field}: {}\n", spec[field])).collect();
-        management.apply(namespace, &manifests.replace("      mirror:", &format!("{more}      mirror:"))).await?;
+        let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifests)?;
+        for object in &mut objects {
+            adapt(object, mirror, kubernetes, guest.is_some() || *IS_EMULATED)?;
+        }
+        management.apply(namespace, &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).await?;
         Ok(Self {
             management,
             namespace: namespace.to_owned(),
@@ -88,6 +104,7 @@ impl<'a> Workload<'a> {
             endpoint,
             kubeconfig: paths::scratch(name)?.join("kubeconfig"),
             client: OnceCell::new(),
+            patience: if guest.is_some() { PATIENCE_WITH_A_GUEST } else { PATIENCE },
         })
     }
 
@@ -135,7 +152,13 @@ impl<'a> Workload<'a> {
 
     /// The answer of a pod on a worker, asked through the control plane's host and so across the pod network.
     pub async fn ask_a_pod(&self) -> Result<String> {
-        eventually("a pod answers", async || http_get((self.endpoint, HELLO_PORT).into(), "/").await).await
+        self.until("a pod answers", async || http_get((self.endpoint, HELLO_PORT).into(), "/").await).await
+    }
+
+    /// The same pod's answer to itself, asked by its Service's name and so through CoreDNS and kube-proxy.
+    pub async fn ask_a_service_by_name(&self) -> Result<String> {
+        let ask = ["exec", "deployment/hello", "--", "timeout", "20", "wget", "-qO-", "http://hello.default.svc"];
+        self.until("a Service answers by its name", async || self.kubectl(&ask).ok().await).await
     }
 
     async fn connect(&self) -> Result<Client> {
@@ -145,15 +168,14 @@ impl<'a> Workload<'a> {
         let daemon_sets = api(&client, "apps/v1", "DaemonSet", Some("kube-system"));
         // kubeadm adds kube-proxy last.
         self.until("kubeadm init has ended", async || Ok(daemon_sets.get("kube-proxy").await?)).await?;
-        self.kubectl(&["apply", "--validate=false", "-f", "-"]).stdin(include_str!("workload.yaml")).ok().await?;
-        // The lab's image for it is no DNS server.
-        self.kubectl(&["scale", "-n", "kube-system", "deployment/coredns", "--replicas=0"]).ok().await?;
+        let apply = || self.kubectl(&["apply", "--validate=false", "-f", "-"]).stdin(include_str!("workload.yaml"));
+        self.until("the pod network is applied", async || apply().ok().await).await?;
         Ok(client)
     }
 
     /// Waits, and on failure adds what Cluster API and the hosts say.
     async fn until<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        match eventually_within(PATIENCE, what, check).await {
+        match eventually_within(self.patience, what, check).await {
             Ok(value) => Ok(value),
             Err(error) => {
                 let cluster = self.management.clusterctl(&["describe", "cluster", &self.name, "-n", &self.namespace]);
@@ -162,6 +184,28 @@ impl<'a> Workload<'a> {
             }
         }
     }
+}
+
+/// Tells a flavor with no variable for it that the lab's registry speaks plain HTTP. The installer's versions stay its
+/// defaults, but for the newest Kubernetes. An emulated control plane gets more time, and no leases to lose.
+fn adapt(object: &mut Value, mirror: &Mirror, kubernetes: &str, is_emulated: bool) -> Result<()> {
+    if object["kind"] == "K8sInstallerConfigTemplate" {
+        let spec = &mut object["spec"]["template"]["spec"];
+        if spec.get("registries").is_none() {
+            spec["registries"] = mirror.installer_spec()["registries"].take();
+        }
+        if kubernetes == NEWEST_KUBERNETES {
+            spec["pins"] = serde_json::from_slice(&fs::read(paths::tool("newest-mirror/pins.json"))?)?;
+        }
+    }
+    if object["kind"] == "KubeadmControlPlane" && is_emulated {
+        let cluster = &mut object["spec"]["kubeadmConfigSpec"]["clusterConfiguration"];
+        cluster["apiServer"]["timeoutForControlPlane"] = "20m".into();
+        for component in ["controllerManager", "scheduler"] {
+            cluster[component]["extraArgs"]["leader-elect"] = "false".into();
+        }
+    }
+    Ok(())
 }
 
 /// The names of a namespace's hosts, if they are in just these phases, in this order.

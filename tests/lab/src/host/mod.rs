@@ -1,26 +1,32 @@
 //! What both kinds of host share: a disk, a name, an address, and namespaces while the power is on.
 
+mod guest;
 mod real;
+mod snapshot;
 mod stand_in;
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-pub use self::real::{RealHost, Snapshot};
+pub use self::guest::{Guest, GuestSpec};
+pub use self::real::RealHost;
+pub use self::snapshot::Snapshot;
 pub use self::stand_in::{Agent, AgentExit, Hook, StandInHost};
 use crate::network::Port;
 use crate::process::{self, Daemon, Run};
-use crate::{cgroup, paths};
+use crate::{cgroup, paths, portable};
 
 /// These would reach past the namespaces, to the machine's kernel.
-const DROPPED_CAPABILITIES: &str = "-sys_module,-sys_time,-sys_rawio,-syslog,-audit_control,-audit_read";
+pub const DROPPED_CAPABILITIES: &str = "-sys_module,-sys_time,-sys_rawio,-syslog,-audit_control,-audit_read";
 /// Where `enrol` puts the bootstrap kubeconfig.
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/byoh/bootstrap-kubeconfig";
 
@@ -45,7 +51,35 @@ struct Booted {
     port: Port,
 }
 
+impl Booted {
+    /// In a PID namespace, the call that reboots ends the first process as SIGHUP would.
+    fn has_asked_to_reboot(&self) -> bool {
+        const HANGUP: i32 = Signal::SIGHUP as i32;
+        self.launcher
+            .exited()
+            .is_some_and(|status| status.signal() == Some(HANGUP) || status.code() == Some(128 + HANGUP))
+    }
+}
+
 impl Host {
+    /// Turns it on, and on again whenever it reboots itself.
+    async fn start(self) -> Result<Arc<Self>> {
+        self.power_on().await?;
+        let host = Arc::new(self);
+        let (watched, runtime) = (Arc::downgrade(&host), tokio::runtime::Handle::current());
+        std::thread::spawn(move || {
+            while let Some(host) = watched.upgrade() {
+                let is_due = host.power().as_ref().is_some_and(|booted| booted.has_asked_to_reboot());
+                if is_due && let Err(error) = runtime.block_on(host.reboot()) {
+                    eprintln!("warning: {} did not come back from its reboot: {error:#}", host.name);
+                }
+                drop(host);
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        });
+        Ok(host)
+    }
+
     /// The hostname, as it was given.
     pub fn name(&self) -> &str {
         &self.name
@@ -92,7 +126,9 @@ impl Host {
     pub async fn power_off(&self) -> Result<()> {
         let Some(booted) = self.power().take() else { return Ok(()) };
         booted.port.set_connected(false)?;
-        process::send(booted.init, Signal::SIGKILL);
+        if booted.launcher.exited().is_none() {
+            process::send(booted.init, Signal::SIGKILL);
+        }
         booted.launcher.wait().await.map(drop)
     }
 
@@ -100,15 +136,18 @@ impl Host {
         ensure!(self.power().is_none(), "{} is on already", self.name);
         let port = Port::plug(self.address)?;
         let mut command = port.command();
+        command.args(["unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]);
         if self.systemd {
-            let join = r#"while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; shift; exec "$@""#;
-            command.args(["sh", "-ec", join, "join"]).args(cgroup::create()?).arg("--");
+            // After the fork: on cgroup v2, a launcher that stayed in the host's top cgroup would keep it from passing
+            // controllers on.
+            let join = r#"while [ "$1" != -- ]; do echo 0 >"$1/cgroup.procs"; shift; done; shift; exec "$@""#;
+            command.args(["sh", "-ec", join, "join"]).args(cgroup::create()?).args(["--", "unshare", "--cgroup"]);
         }
-        command.args(["unshare", "--mount", "--uts", "--ipc", "--pid", "--cgroup", "--fork", "--kill-child"]);
         command.arg(paths::script("boot.sh")).args(&self.mounts);
+        command.args(portable::agent_files()?.iter().map(|(source, target)| mount(source, target, "ro")));
         command.env("BASE", paths::tool(self.image).join("root").canonicalize()?).env("DISK", &self.disk);
         command.env("NAME", &self.name).env("ADDRESS", self.address.to_string());
-        command.env("AGENT", paths::binary("byoh-hostagent")?).env("DROPPED_CAPABILITIES", DROPPED_CAPABILITIES);
+        command.env("DROPPED_CAPABILITIES", DROPPED_CAPABILITIES);
         command.env("SYSTEMD", if self.systemd { "yes" } else { "" });
 
         let launcher = Daemon::spawn(&format!("{}/boot", self.id), &mut command)?;

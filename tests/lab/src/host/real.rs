@@ -1,39 +1,24 @@
 //! Hosts that run real systemd, containerd, kubelet and kubeadm.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Deref;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 
-use super::{BOOTSTRAP_KUBECONFIG, Host, enrolment_args, mount};
+use super::{BOOTSTRAP_KUBECONFIG, Host, Snapshot, enrolment_args, mount};
 use crate::paths::{self, KUBERNETES, OLD_KUBERNETES};
 use crate::registry::{self, REGISTRY};
 use crate::{namespaces, network};
 
 /// A Debian host. See [`Host`] for its files, commands and power. Its `/var/log` is among the lab's logs.
-pub struct RealHost(Host);
+pub struct RealHost(Arc<Host>);
 
 impl Deref for RealHost {
     type Target = Host;
 
     fn deref(&self) -> &Host {
         &self.0
-    }
-}
-
-/// A host's files, units, swap and sysctls, but for what a release is documented to leave.
-pub struct Snapshot(BTreeSet<String>);
-
-impl Snapshot {
-    /// Fails, with the differences, unless the host is as it was.
-    pub async fn is_kept_by(&self, host: &RealHost) -> Result<()> {
-        let now = host.snapshot().await?.0;
-        let lost = self.0.difference(&now).map(|line| format!("- {line}\n"));
-        let changes: String = lost.chain(now.difference(&self.0).map(|line| format!("+ {line}\n"))).collect();
-        ensure!(changes.is_empty(), "{} has changed:\n{changes}", host.name());
-        Ok(())
     }
 }
 
@@ -93,8 +78,7 @@ impl RealHost {
             mounts,
             power: Mutex::default(),
         };
-        host.power_on().await?;
-        Ok(Self(host))
+        Ok(Self(host.start().await?))
     }
 
     /// Installs containerd, kubelet and kubeadm, or swaps the latter two for this version. It restarts no kubelet.
@@ -115,7 +99,7 @@ impl RealHost {
     }
 
     pub async fn snapshot(&self) -> Result<Snapshot> {
-        Ok(Snapshot(self.run("/opt/lab/snapshot").ok().await?.lines().map(str::to_owned).collect()))
+        Ok(Snapshot::of(&self.run("/opt/lab/snapshot").ok().await?))
     }
 
     pub async fn agent_log(&self) -> Result<String> {

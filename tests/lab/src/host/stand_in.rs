@@ -16,7 +16,7 @@ use crate::{eventually, network, paths};
 
 /// A host without systemd. See [`Host`] for its files, commands and power.
 pub struct StandInHost {
-    host: Host,
+    host: Arc<Host>,
     /// Mounted at `/lab`. It is no part of the disk, so it outlasts a new image.
     shared: PathBuf,
     /// Agents run until the host goes, whether or not the test holds on to them.
@@ -58,8 +58,7 @@ impl StandInHost {
             ],
             power: Mutex::default(),
         };
-        host.power_on().await?;
-        Ok(Self { host, shared, agents: Mutex::default() })
+        Ok(Self { host: host.start().await?, shared, agents: Mutex::default() })
     }
 
     /// Names the cluster in which kubeadm creates the Node.
