@@ -57,6 +57,7 @@ e2e: tools dist ## Run the long tests on real hosts
 vm-test: tools dist ## Run the demo, and hosts' whole lives, on Debian's own kernels under qemu; VM=NAME runs one
 	@hack/tools.sh newest
 	@hack/vm/tools.sh
+	@hack/vm/arm64.sh
 	@$(MAKE) --no-print-directory build
 	cargo test --workspace --locked --test integration -- --ignored --test-threads=1 --nocapture vm::$(VM)
 

@@ -84,7 +84,7 @@ get_coredns() {
     go_build "$2" "$1/coredns" "" .
 }
 
-# For a version that conda-forge lacks.
+# build_kubernetes FOLDER MODULE PACKAGE...: for a version that conda-forge lacks.
 build_kubernetes() {
     local out=$1 module=$2 version major minor package stamps=
     version=$(module_version "$module" k8s.io/kubernetes)
@@ -92,5 +92,5 @@ build_kubernetes() {
     for package in k8s.io/component-base/version k8s.io/client-go/pkg/version; do
         stamps+=" -X $package.gitVersion=v$version -X $package.gitMajor=$major -X $package.gitMinor=$minor"
     done
-    go_build "$module" "$out/" "$stamps" tool
+    go_build "$module" "$out/" "$stamps" "${@:3}"
 }

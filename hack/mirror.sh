@@ -2,13 +2,13 @@
 # Lays the lab's own programs out in FOLDER as the projects publish theirs, which is how `byohctl mirror` stores them.
 # FOLDER/pins.json names the versions. crictl is a stand-in that tells its version: nothing in the lab calls it.
 #
-#   hack/mirror.sh FOLDER ARCHITECTURE CONTAINERD_TOOL KUBERNETES_VERSION...
+#   [TOOLS=.tools] hack/mirror.sh FOLDER ARCHITECTURE CONTAINERD_TOOL KUBERNETES_VERSION...
 set -euo pipefail
 out=$1
 arch=$2
 containerd_tool=$3
 shift 3
-tools=$PWD/.tools
+tools=${TOOLS:-$PWD/.tools}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 umask 022

@@ -168,7 +168,8 @@ for group; do
         ;;
     newest)
         newest=$(module_version hack/tools/newest-kubernetes k8s.io/kubernetes)
-        provide "kubernetes-$newest" "$(<hack/tools/newest-kubernetes/go.mod)" build_kubernetes hack/tools/newest-kubernetes
+        provide "kubernetes-$newest" "$(<hack/tools/newest-kubernetes/go.mod)" \
+            build_kubernetes hack/tools/newest-kubernetes tool
         provide_module newest-containerd get_containerd
         provide_images newest-images "$newest"
         provide_mirror newest-mirror newest-containerd "$newest"

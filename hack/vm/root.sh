@@ -2,7 +2,7 @@
 # Makes FOLDER/root, a Debian with its own kernel, for a qemu guest. hack/vm/tools.sh runs this as root, in private
 # namespaces. What differs from one guest to the next is added when it boots, by tests/lab/scripts/guest-disk.sh.
 #
-#   root.sh FOLDER new SUITE
+#   root.sh FOLDER new SUITE ARCHITECTURE
 #   root.sh FOLDER from OTHER_FOLDER PACKAGE...      a copy of another root, with more packages
 set -euo pipefail
 out=$1
@@ -29,12 +29,12 @@ install_packages() {
 
 case $2 in
 new)
-    logged debootstrap --variant=minbase "$3" "$root"
+    logged debootstrap --variant=minbase --arch="$4" "$3" "$root"
     # Only what finds the disk, since the emulator takes its time over each module.
     mkdir -p "$root/etc/initramfs-tools/conf.d" "$root/usr/share/initramfs-tools/modules.d"
     printf 'MODULES=list\nRESUME=none\n' >"$root/etc/initramfs-tools/conf.d/guest"
     printf '%s\n' virtio_pci virtio_blk ext4 crc32c_generic >"$root/usr/share/initramfs-tools/modules.d/guest"
-    install_packages linux-image-amd64 initramfs-tools zstd e2fsprogs systemd systemd-sysv udev dbus apparmor kmod procps \
+    install_packages "linux-image-$4" initramfs-tools zstd e2fsprogs systemd systemd-sysv udev dbus apparmor kmod procps \
         iproute2 iptables nftables conntrack libseccomp2 curl openssh-server
     ;;
 from)

@@ -14,7 +14,7 @@ get_root() {
 
 # new_root NAME SUITE
 new_root() {
-    provide "guest-$1" "$(<hack/vm/root.sh)" get_root new "$2"
+    provide "guest-$1" "$(<hack/vm/root.sh)" get_root new "$2" amd64
 }
 
 # derived_root NAME BASE PACKAGE...

@@ -4,16 +4,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use byoh_lab::{
-    Guest, GuestSpec, KUBERNETES, NEWEST_KUBERNETES, OLD_KUBERNETES, Workload, binary, checkout, eventually_within,
+    Guest, GuestSpec, KUBERNETES, Mirror, NEWEST_KUBERNETES, OLD_KUBERNETES, Snapshot, Workload, binary, checkout,
+    eventually_within,
 };
+use serde_json::json;
 
-use crate::support::Site;
+use crate::support::{CLUSTER, OURS, Site, cloud_config};
 
 tests![
     demo_runs_for_an_ordinary_user,
     debian_12_comes_back_as_it_was,
     docker_and_ufw_come_back_as_they_were,
     debian_13_with_zram_comes_back_as_it_was,
+    arm64_is_set_up_and_comes_back_as_it_was,
 ];
 
 const SLOW_STEP: Duration = Duration::from_secs(600);
@@ -91,6 +94,25 @@ async fn debian_13_with_zram_comes_back_as_it_was() -> Result<()> {
     live_a_whole_life("zram", NEWEST_KUBERNETES, "grep -q zram0 /proc/swaps", "test -e /etc/debian_version").await
 }
 
+async fn arm64_is_set_up_and_comes_back_as_it_was() -> Result<()> {
+    let guest = Guest::boot("arm64", GuestSpec { root: "arm64", memory_gib: 2, files: Vec::new() }).await?;
+    let (site, mirror) = (Site::new("arm64").await?, Mirror::start().await?);
+    let before = enrol(&guest, &site).await?;
+
+    let kind = "K8sInstallerConfigTemplate";
+    let installer = json!({"mirror": mirror.url(), "pins": Mirror::newest_pins()?});
+    site.apply(kind, "m", json!({"spec": {"template": {"spec": installer}}})).await?;
+    let spec = json!({"architecture": "arm64", "installerRef": {"apiVersion": OURS, "kind": kind, "name": "m"}});
+    site.machine_without_data(CLUSTER, "m", spec).await?;
+    site.patch("Machine", "m", json!({"spec": {"version": format!("v{NEWEST_KUBERNETES}")}})).await?;
+    site.give_data("m", &cloud_config(&["kubeadm version | grep linux/arm64", "ctr version"])).await?;
+    eventually_within(SLOW_STEP, "it is set up", async || site.until_phase(guest.name(), "Provisioned").await).await?;
+
+    site.delete("Machine", "m").await?;
+    site.until_gone("Machine", "m").await?;
+    is_as_it_was(&guest, &site, &before).await
+}
+
 /// Install, a cluster of one node, a reboot and a release. The script `holds` must succeed all the while.
 async fn live_a_whole_life(root: &'static str, kubernetes: &str, prepare: &str, holds: &str) -> Result<()> {
     let guest = Guest::boot(root, GuestSpec { root, memory_gib: 4, files: Vec::new() }).await?;
@@ -109,9 +131,8 @@ async fn live(guest: &Guest, kubernetes: &str, holds: &str) -> Result<()> {
         eventually_within(SLOW_STEP, holds, async || guest.run(holds).ok().await).await
     };
     let site = Site::empty(crate::shared().await?, "guest").await?;
-    guest.run("byoh-hostagent enroll --bootstrap-kubeconfig - --timeout 5m").stdin(site.token.clone()).ok().await?;
+    let before = enrol(guest, &site).await?;
     reached("enrolled").await?;
-    let before = guest.snapshot().await?;
 
     let cluster = Workload::create_on(guest, site.management, &site.namespace, kubernetes).await?;
     cluster.wait_for_nodes(1).await?;
@@ -128,8 +149,18 @@ async fn live(guest: &Guest, kubernetes: &str, holds: &str) -> Result<()> {
 
     site.delete("Cluster", guest.name()).await?;
     cluster.wait_for_hosts(&["Available"]).await?;
-    site.until_reason("ByoHost", guest.name(), "Available", "").await?;
     reached("released").await?;
+    is_as_it_was(guest, &site, &before).await
+}
+
+async fn enrol(guest: &Guest, site: &Site<'_>) -> Result<Snapshot> {
+    guest.run("byoh-hostagent enroll --bootstrap-kubeconfig - --timeout 5m").stdin(site.token.clone()).ok().await?;
+    guest.snapshot().await
+}
+
+/// Nor may the agent have warned of anything since the last boot.
+async fn is_as_it_was(guest: &Guest, site: &Site<'_>, before: &Snapshot) -> Result<()> {
+    site.until_reason("ByoHost", guest.name(), "Available", "").await?;
     let changes = before.changes(&guest.snapshot().await?);
     let warnings = guest.run("journalctl --boot --unit byoh-hostagent --output cat | grep -E 'WARN|ERROR' || true");
     let warnings = warnings.ok().await?;

@@ -148,6 +148,10 @@ pub(super) fn all() -> impl Iterator<Item = i32> {
     fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
+pub(super) fn has_running_child(parent: i32) -> bool {
+    all().filter_map(Process::read).any(|process| process.parent == parent && !process.zombie)
+}
+
 pub(super) fn is_running(pid: i32) -> bool {
     Process::read(pid).is_some_and(|process| !process.zombie)
 }

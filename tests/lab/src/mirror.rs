@@ -55,6 +55,11 @@ impl Mirror {
         self.requests.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    /// The pins for [`crate::NEWEST_KUBERNETES`], whose default containerd the lab cannot build.
+    pub fn newest_pins() -> Result<Value> {
+        Ok(serde_json::from_slice(&std::fs::read(paths::tool("newest-mirror/pins.json"))?)?)
+    }
+
     /// The spec of a K8sInstallerConfig that installs from here, and lets containerd pull from the lab's registry.
     pub fn installer_spec(&self) -> Value {
         json!({

@@ -39,10 +39,10 @@ pub(crate) fn tool(path: &str) -> PathBuf {
     checkout(".tools").join(path)
 }
 
-/// A file of the images or the mirror, which those for the newest Kubernetes add to.
+/// A file of the images or the mirror, which `make vm-test` adds to.
 pub(crate) fn served_file(tool_name: &str, path: &str) -> PathBuf {
-    let usual = tool(&format!("{tool_name}/{path}"));
-    if usual.exists() { usual } else { tool(&format!("newest-{tool_name}/{path}")) }
+    let candidates = ["", "newest-", "arm64-"].map(|prefix| tool(&format!("{prefix}{tool_name}/{path}")));
+    candidates.iter().find(|file| file.exists()).unwrap_or(&candidates[0]).clone()
 }
 
 pub(crate) fn kubernetes_tool(name: &str) -> PathBuf {

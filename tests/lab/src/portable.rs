@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use crate::{namespaces, paths};
 
 const HOSTS_GLIBC: (u32, u32) = (2, 36);
-const AGENT: &str = "/opt/lab/byoh-hostagent";
+pub(crate) const AGENT: &str = "/opt/lab/byoh-hostagent";
 const LIBRARIES: &str = "/opt/lab/lib";
 
 /// The files that a host needs for it, each with its place there.

@@ -195,7 +195,7 @@ fn adapt(object: &mut Value, mirror: &Mirror, kubernetes: &str, is_emulated: boo
             spec["registries"] = mirror.installer_spec()["registries"].take();
         }
         if kubernetes == NEWEST_KUBERNETES {
-            spec["pins"] = serde_json::from_slice(&fs::read(paths::tool("newest-mirror/pins.json"))?)?;
+            spec["pins"] = Mirror::newest_pins()?;
         }
     }
     if object["kind"] == "KubeadmControlPlane" && is_emulated {

@@ -12,11 +12,31 @@ use crate::process::{self, Daemon, Run};
 use crate::{eventually_within, namespaces, paths, portable, registry};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(600);
-/// Without the two words on the TSC, the guest takes the emulated HPET as its clock, which is slow to read.
-const KERNEL_ARGUMENTS: &str = "root=/dev/vda1 rw console=ttyS0 net.ifnames=0 mitigations=off clocksource=tsc tsc=reliable cryptomgr.notests quiet";
+const KERNEL_ARGUMENTS: &str = "root=/dev/vda1 rw net.ifnames=0 mitigations=off cryptomgr.notests quiet";
+const QEMU_OPTIONS: &str = "-accel tcg,thread=multi,tb-size=1024 -smp 2 -nodefaults -display none \
+    -serial file:/dev/stdout -device virtio-rng-pci \
+    -drive file=disk.img,if=virtio,cache=unsafe,format=raw -drive file=spare.img,if=virtio,cache=unsafe,format=raw";
+
+struct Architecture {
+    qemu: &'static str,
+    machine: [&'static str; 4],
+    kernel_arguments: &'static str,
+}
+
+const AMD64: Architecture = Architecture {
+    qemu: "qemu-system-x86_64",
+    machine: ["-machine", "q35", "-cpu", "Westmere"],
+    // Otherwise the guest takes the emulated HPET as its clock, which is slow to read.
+    kernel_arguments: "console=ttyS0 clocksource=tsc tsc=reliable",
+};
+const ARM64: Architecture = Architecture {
+    qemu: "qemu-system-aarch64",
+    machine: ["-machine", "virt", "-cpu", "cortex-a72"],
+    kernel_arguments: "console=ttyAMA0",
+};
 
 pub struct GuestSpec {
-    /// A root that `hack/vm/tools.sh` makes, such as `debian-12`.
+    /// A root that `hack/vm/tools.sh` makes, such as `debian-12`, or `arm64`.
     pub root: &'static str,
     pub memory_gib: u8,
     /// What else to copy onto its disk, and where.
@@ -41,34 +61,23 @@ impl Guest {
         let (id, address) = (paths::unique(name), network::new_node_address()?);
         let folder = namespaces::state().join(&id);
 
+        let (architecture, agent) = match spec.root {
+            "arm64" => (ARM64, &[(paths::tool("arm64-agent"), portable::AGENT)][..]),
+            _ => (AMD64, portable::agent_files()?),
+        };
+
         let mut build = process::command("unshare");
-        build
-            .arg("--mount")
-            .arg(paths::script("guest-disk.sh"))
-            .arg(&root)
-            .arg(&folder)
-            .arg(name)
-            .arg(address.to_string());
-        build.args(portable::agent_files()?.iter().map(|(source, target)| mount(source, target, "ro")));
+        build.arg("--mount").args([&paths::script("guest-disk.sh"), &root, &folder]).args([name, &address.to_string()]);
+        build.args(agent.iter().map(|(source, target)| mount(source, target, "ro")));
         build.args(spec.files.iter().map(|(source, target)| mount(source, target, "ro")));
         Run::new(build).ok().await?;
 
         let tap = Tap::plug()?;
-        let mut qemu = process::command("qemu-system-x86_64");
-        qemu.current_dir(&folder).args([
-            "-accel",
-            "tcg,thread=multi,tb-size=1024",
-            "-machine",
-            "q35",
-            "-cpu",
-            "Westmere",
-        ]);
-        qemu.args(["-smp", "2", "-m", &format!("{}G", spec.memory_gib), "-nodefaults", "-display", "none"]);
-        qemu.args(["-serial", "file:/dev/stdout", "-device", "virtio-rng-pci", "-append", KERNEL_ARGUMENTS]);
+        let mut qemu = process::command(architecture.qemu);
+        qemu.current_dir(&folder).args(architecture.machine).args(QEMU_OPTIONS.split_whitespace());
+        qemu.args(["-m", &format!("{}G", spec.memory_gib)]);
         qemu.arg("-kernel").arg(root.join("vmlinuz")).arg("-initrd").arg(root.join("initrd.img"));
-        for disk in ["disk.img", "spare.img"] {
-            qemu.args(["-drive", &format!("file={disk},if=virtio,cache=unsafe,format=raw")]);
-        }
+        qemu.args(["-append", &format!("{KERNEL_ARGUMENTS} {}", architecture.kernel_arguments)]);
         qemu.args(["-netdev", &format!("tap,id=lab,ifname={},script=no,downscript=no", tap.name)]);
         qemu.args(["-device", &format!("virtio-net-pci,netdev=lab,romfile=,mac={}", network::mac(address))]);
         let qemu = Daemon::spawn(&format!("{id}/console"), &mut qemu)?;
