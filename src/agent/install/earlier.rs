@@ -15,10 +15,11 @@ use crate::{
 };
 
 /// What containerd, kubeadm, the kubelet and kube-proxy make for themselves.
-const NODE_FOLDERS: [&str; 10] = [
+const NODE_FOLDERS: [&str; 11] = [
     "/etc/cni/net.d",
     "/etc/containerd",
     "/etc/kubernetes",
+    "/etc/ssl/certs",
     "/lib/modules",
     "/opt/cni",
     "/opt/containerd",

@@ -24,6 +24,7 @@ for module; do
     esac || { echo "install the running kernel's modules, or reboot if the kernel was upgraded"; exit 1; }
 done"#;
 
+const BRIDGED_ARP: &str = "net/bridge/bridge-nf-call-arptables";
 /// Each container's logs and configuration take watches, and the kernel's defaults run out with a few dozen pods.
 const LIMITS: [(&str, &str); 2] =
     [("fs/inotify/max_user_instances", "8192"), ("fs/inotify/max_user_watches", "524288")];
@@ -51,6 +52,8 @@ fn choose(interfaces: &[Interface], current: impl Fn(&str) -> Option<String>) ->
         wanted.extend(keys.filter(|key| current(key).as_deref() == Some("1")).map(|key| (key, "2")));
         wanted.push(("net/ipv6/conf/all/forwarding".into(), "1"));
     }
+    // Loading br_netfilter turns this one on too, and no node needs it.
+    wanted.extend(current(BRIDGED_ARP).is_none().then(|| (BRIDGED_ARP.to_owned(), "0")));
     let number = |text: &str| text.parse::<u64>().ok();
     let is_lower = |(key, least): &(&str, &str)| current(key).is_some_and(|now| number(&now) < number(least));
     wanted.extend(LIMITS.into_iter().filter(is_lower).map(|(key, least)| (key.to_owned(), least)));
@@ -102,7 +105,7 @@ mod tests {
     fn a_limit_is_raised_and_never_lowered() {
         let chosen = choose(&[], |key| key.starts_with("fs/").then(|| "10000".into()));
         let limits: Vec<_> =
-            chosen[3..].iter().map(|sysctl| (&*sysctl.key, &*sysctl.wanted, &*sysctl.earlier)).collect();
+            chosen[4..].iter().map(|sysctl| (&*sysctl.key, &*sysctl.wanted, &*sysctl.earlier)).collect();
         assert_eq!(limits, [("fs/inotify/max_user_watches", "524288", "10000")]);
     }
 
@@ -113,7 +116,7 @@ mod tests {
             let uplink = Interface { name: "eth0.7".into(), addresses, is_default: true, ..Interface::default() };
             let docker = Interface { addresses: vec!["172.17.0.1/16".into()], ..Interface::default() };
             let chosen = choose(&[uplink, docker], |key| key.contains("eth0.7").then(|| "1".into()));
-            chosen[3..].iter().map(|sysctl| format!("{}={}", sysctl.key, sysctl.wanted)).collect::<Vec<_>>()
+            chosen[4..].iter().map(|sysctl| format!("{}={}", sysctl.key, sysctl.wanted)).collect::<Vec<_>>()
         };
         assert!(ipv6_settings(&["192.0.2.1/24", "2001:db8::1/64"]).is_empty());
         assert_eq!(

@@ -15,7 +15,19 @@ printf '127.0.0.1 localhost\n%s %s\n' "$address" "$name" >root/etc/hosts
 echo 'nameserver 10.77.0.1' >root/etc/resolv.conf
 tr -d - </proc/sys/kernel/random/uuid >root/etc/machine-id
 printf '[Match]\nName=eth0\n[Network]\nAddress=%s/16\nGateway=10.77.0.1\n' "$address" >root/etc/systemd/network/lab.network
-chroot root systemctl --quiet enable systemd-networkd
+# A switch of process is what costs the emulator most. With the usual time slices, a control plane never gets going.
+cat >root/etc/systemd/system/long-time-slices.service <<'UNIT'
+[Service]
+Type=oneshot
+WorkingDirectory=/sys/kernel/debug/sched
+ExecStart=sh -c 'echo 1 >/sys/devices/system/cpu/cpu1/online'
+ExecStart=sh -c 'echo NO_WAKEUP_PREEMPTION >features; for file in min_granularity_ns base_slice_ns latency_ns; do \
+  [ ! -e $$file ] || echo 20000000 >$$file; done'
+
+[Install]
+WantedBy=multi-user.target
+UNIT
+chroot root systemctl --quiet enable systemd-networkd long-time-slices
 chroot root systemctl --quiet mask timers.target
 ln -s /opt/lab/byoh-hostagent root/usr/local/bin
 

@@ -114,7 +114,7 @@ pub async fn reset(
     pods::stop(&static_pods).await?;
     disk::remove_file(Path::new(SENTINEL)).map_err(|error| StepFailure::new(format!("removing {SENTINEL}"), error))?;
 
-    sandboxes::end_idle_shims();
+    sandboxes::end_idle_shims().await;
     kernel::remove_pod_cgroups(runner).await?;
     let earlier_objects = baseline.and_then(|baseline| baseline.kernel_objects.as_ref());
     reboot::KernelObjects::observe().added_since(earlier_objects).iter().try_for_each(|kind| reboot.add(kind))?;

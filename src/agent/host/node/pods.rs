@@ -13,8 +13,8 @@ use super::KUBELET_DIR;
 use crate::agent::host::{StepFailure, disk, processes};
 
 /// After each signal. A drain has given pods their own grace period, unless the whole cluster is being deleted.
-const PATIENCE: Duration = Duration::from_secs(10);
-const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The UIDs of this kubelet's pods. A cluster nested in containers, such as kind, has others.
 pub(super) fn known() -> BTreeSet<String> {

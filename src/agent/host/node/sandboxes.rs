@@ -6,7 +6,9 @@ use std::path::Path;
 use nix::mount::{MntFlags, umount2};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use tokio::time::{Instant, sleep};
 
+use super::pods::{LOOK_INTERVAL, PATIENCE};
 use super::{Baseline, cni::Plugins};
 use crate::agent::host::{mounts, processes};
 
@@ -31,16 +33,25 @@ pub(super) fn unmount(baseline: Option<&Baseline>, plugins: &Plugins) {
 }
 
 /// containerd 2 loses track of a pod's shim if the sandbox and its containers end at the same moment.
-pub(super) fn end_idle_shims() {
+pub(super) async fn end_idle_shims() {
     let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     // A cluster that is nested in containers, such as kind, has shims of its own.
     let is_ours = |pid: &i32| {
         fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|command| is_pod_shim(&command))
             && namespace(&pid.to_string()) == namespace("self")
     };
-    for pid in processes::all().filter(is_ours).filter(|pid| !processes::has_running_child(*pid)) {
-        // It may have ended by itself meanwhile.
-        let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    // One may still be running runc. One that stays busy has a container that someone started by hand.
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let shims: Vec<_> = processes::all().filter(is_ours).collect();
+        if shims.is_empty() || Instant::now() > deadline {
+            return;
+        }
+        for pid in shims.into_iter().filter(|pid| !processes::has_running_child(*pid)) {
+            // It may have ended by itself meanwhile.
+            let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+        }
+        sleep(LOOK_INTERVAL).await;
     }
 }
 

@@ -12,7 +12,12 @@ use crate::process::{self, Daemon, Run};
 use crate::{eventually_within, namespaces, paths, portable, registry};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(600);
-const KERNEL_ARGUMENTS: &str = "root=/dev/vda1 rw net.ifnames=0 mitigations=off cryptomgr.notests quiet";
+/// The emulator forgets its translations at each switch of process, and translates a program anew at each new address.
+/// So timers are coarse, and addresses are not random. The second CPU is turned on after the boot, in which the kernel
+/// patches its own code: qemu 7.2 may run a stale translation of that on another CPU.
+const KERNEL_ARGUMENTS: &str =
+    "root=/dev/vda1 rw net.ifnames=0 mitigations=off cryptomgr.notests quiet highres=off norandmaps init_on_alloc=0 \
+     maxcpus=1";
 const QEMU_OPTIONS: &str = "-accel tcg,thread=multi,tb-size=1024 -smp 2 -nodefaults -display none \
     -serial file:/dev/stdout -device virtio-rng-pci \
     -drive file=disk.img,if=virtio,cache=unsafe,format=raw -drive file=spare.img,if=virtio,cache=unsafe,format=raw";
@@ -141,14 +146,14 @@ impl Guest {
         let script = "systemctl is-system-running --wait >/dev/null; cat /proc/sys/kernel/random/boot_id";
         let what = format!("{} boots", self.name);
         let booted = eventually_within(BOOT_PATIENCE, &what, async || {
-            if self.qemu.exited().is_some() {
+            if self.qemu.exited().is_some() || self.qemu.log().contains("Kernel panic") {
                 return Ok(None);
             }
             let id = self.run(script).ok().await?;
             ensure!(id != earlier, "it has not gone down yet");
             Ok(Some(id))
         });
-        booted.await?.with_context(|| format!("qemu has ended:\n{}", self.qemu.log()))
+        booted.await?.with_context(|| format!("qemu has ended, or its kernel has panicked:\n{}", self.qemu.log()))
     }
 }
 
