@@ -207,10 +207,10 @@ impl Steps {
     pub async fn recover(&mut self) -> Result<(), Problem> {
         let folder = self.folder();
         let bootstrap = Bootstrap::new(&folder);
-        if let Some(command) = bootstrap.interrupted_kubeadm() {
-            self.at("asking the cluster whether kubeadm had finished");
+        if let Some(command) = bootstrap.interrupted_join() {
+            self.at("asking the cluster whether kubeadm join had finished");
             let has_joined = node::has_joined(&system_hostname()).await;
-            bootstrap.settle_kubeadm(command, has_joined).map_err(|error| unwritable(&folder, &error))?;
+            bootstrap.settle_join(command, has_joined).map_err(|error| unwritable(&folder, &error))?;
         }
         if bootstrap.kubeadm_succeeded() {
             return self.change(|record| record.reach(Stage::Finishing));

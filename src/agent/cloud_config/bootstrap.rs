@@ -96,14 +96,15 @@ impl Bootstrap {
         progress.kubeadm_succeeded_in.is_some() || progress.next() >= plan.steps.len().max(1) || self.is_finished()
     }
 
-    /// The kubeadm command that was running when the agent or the host went down, if one was.
-    pub fn interrupted_kubeadm(&self) -> Option<usize> {
+    /// The `kubeadm join` that was running when the agent or the host went down, if one was. `kubeadm init` does not
+    /// count, since no Node shows whether it got as far as its add-ons.
+    pub fn interrupted_join(&self) -> Option<usize> {
         let command = self.progress(RUNCMD).ok()?.interrupted()?;
-        self.has_fact(RUNCMD, command, progress::KUBEADM).then_some(command)
+        self.has_fact(RUNCMD, command, progress::JOIN).then_some(command)
     }
 
-    /// Records what became of [`Self::interrupted_kubeadm`].
-    pub fn settle_kubeadm(&self, command: usize, has_joined: bool) -> io::Result<()> {
+    /// Records what became of [`Self::interrupted_join`].
+    pub fn settle_join(&self, command: usize, has_joined: bool) -> io::Result<()> {
         let folder = self.dir.join(RUNCMD);
         match has_joined {
             true => disk::mark(&progress::path(&folder, command, progress::SUCCEEDED)),

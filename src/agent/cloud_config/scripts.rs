@@ -84,6 +84,7 @@ pub(super) fn write(folder: &Path, scripts: &[Script], preamble: &str) -> io::Re
         disk::write_private(&progress::path(folder, index, progress::SCRIPT), text.as_bytes())?;
         let facts = [
             (script.is_kubeadm, progress::KUBEADM),
+            (script.is_kubeadm && command::kubeadm_action(&script.text) == Some("join"), progress::JOIN),
             (script.is_optional, progress::OPTIONAL),
             (script.reboots, progress::REBOOTS),
         ];

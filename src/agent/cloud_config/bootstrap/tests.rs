@@ -257,18 +257,22 @@ async fn success_is_on_disk_before_the_sentinel_is_written() {
 }
 
 #[tokio::test]
-async fn only_a_kubeadm_that_did_not_end_counts_as_interrupted() {
+async fn only_a_join_that_did_not_end_counts_as_interrupted() {
     let host = Host::new();
     host.write("hook", "touch @/reached; sleep 60");
     host.interrupt(&["true", JOIN]).await;
-    assert_eq!(host.bootstrap.interrupted_kubeadm(), Some(1));
-    host.bootstrap.settle_kubeadm(1, false).unwrap();
-    assert_eq!((host.bootstrap.interrupted_kubeadm(), host.bootstrap.kubeadm_succeeded()), (None, false));
+    assert_eq!(host.bootstrap.interrupted_join(), Some(1));
+    host.bootstrap.settle_join(1, false).unwrap();
+    assert_eq!((host.bootstrap.interrupted_join(), host.bootstrap.kubeadm_succeeded()), (None, false));
+
+    disk::remove_file(&host.path("reached")).unwrap();
+    host.interrupt(&[&JOIN.replace("join", "init")]).await;
+    assert_eq!(host.bootstrap.interrupted_join(), None);
 
     host.write("hook", "exit 1");
     for entries in [&[JOIN][..], &["set -e", "@/kubeadm join"], &["exec @/kubeadm join"]] {
         host.run(entries).await.unwrap_err();
-        assert!(host.bootstrap.interrupted_kubeadm().is_none() && !host.bootstrap.failed_in_users_command());
+        assert!(host.bootstrap.interrupted_join().is_none() && !host.bootstrap.failed_in_users_command());
     }
 }
 

@@ -15,8 +15,7 @@ const BOOT_PATIENCE: Duration = Duration::from_secs(600);
 /// The emulator forgets its translations at each switch of process, and translates a program anew at each new address.
 /// So timers are coarse, and addresses are not random. The second CPU is turned on after the boot, in which the kernel
 /// patches its own code: qemu 7.2 may run a stale translation of that on another CPU.
-const KERNEL_ARGUMENTS: &str =
-    "root=/dev/vda1 rw net.ifnames=0 mitigations=off cryptomgr.notests quiet highres=off norandmaps init_on_alloc=0 \
+const KERNEL_ARGUMENTS: &str = "root=/dev/vda1 rw net.ifnames=0 mitigations=off cryptomgr.notests quiet highres=off norandmaps init_on_alloc=0 \
      maxcpus=1";
 const QEMU_OPTIONS: &str = "-accel tcg,thread=multi,tb-size=1024 -smp 2 -nodefaults -display none \
     -serial file:/dev/stdout -device virtio-rng-pci \
