@@ -35,7 +35,7 @@ nft list tables
 awk '{ print "swap", $1, $2, $3, $5 }' /proc/swaps
 findmnt --raw --noheadings --output TARGET,FSTYPE | grep -Ev "^/run/(user|credentials)|docker|binfmt"
 cat /sys/kernel/security/apparmor/profiles
-ps -eo comm | grep -E 'containerd|kube|etcd|pause|coredns' | sort | uniq -c || true
+pgrep -l 'containerd|kube|etcd|pause|coredns' | cut -d' ' -f2- | sort | uniq -c || true
 
 left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,claims,running})
 left+=(/proc /sys /dev /run /tmp /var/tmp /var/cache /var/lib/{docker,systemd,wtmpdb} /usr/share /usr/lib/modules/*)
