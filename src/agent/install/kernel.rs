@@ -116,7 +116,8 @@ mod tests {
             let uplink = Interface { name: "eth0.7".into(), addresses, is_default: true, ..Interface::default() };
             let docker = Interface { addresses: vec!["172.17.0.1/16".into()], ..Interface::default() };
             let chosen = choose(&[uplink, docker], |key| key.contains("eth0.7").then(|| "1".into()));
-            chosen[4..].iter().map(|sysctl| format!("{}={}", sysctl.key, sysctl.wanted)).collect::<Vec<_>>()
+            let ipv6 = chosen.iter().filter(|sysctl| sysctl.key.starts_with("net/ipv6/"));
+            ipv6.map(|sysctl| format!("{}={}", sysctl.key, sysctl.wanted)).collect::<Vec<_>>()
         };
         assert!(ipv6_settings(&["192.0.2.1/24", "2001:db8::1/64"]).is_empty());
         assert_eq!(
