@@ -154,7 +154,7 @@ fn plan_from(mirror: &Mirror, folder: &Path) -> Result<Plan> {
 
 async fn a_full_disk_is_named_and_not_left_full() -> Result<()> {
     let (mirror, disk) = (Mirror::start().await?, scratch("small-disk")?);
-    ensure!(Command::new("mount").args(["-t", "tmpfs", "-o", "size=30m", "tmpfs"]).arg(&disk).status()?.success());
+    ensure!(Command::new("mount").args(["-t", "tmpfs", "-o", "size=12m", "tmpfs"]).arg(&disk).status()?.success());
     let plan = plan_from(&mirror, &mirror.folder())?;
     // The first does not fit, and the second does not fit once unpacked.
     for (component, step) in [(Component::Kubeadm, "cannot write"), (Component::CniPlugins, "cannot unpack")] {

@@ -103,7 +103,7 @@ async fn what_stands_in_the_way_is_named() -> Result<()> {
     fails(enroll(&host, token, "").await?, "systemctl unmask")?;
     host.run("systemctl unmask byoh-hostagent").ok().await?;
 
-    host.write(&format!("{unit}.d/broken.conf"), "[Service]\nEnvironment=HOME=/nowhere\n").await?;
+    host.write(&format!("{unit}.d/broken.conf"), "[Service]\nProtectHome=tmpfs\n").await?;
     eventually("the service's own words are shown", async || {
         fails(enroll(&host, token, "--timeout 2s").await?, "this host is not enrolled")?;
         ensure!(host.exists(unit).await?);
