@@ -68,7 +68,7 @@ chaos: tools dist ## Scale clusters over 20 agents under 1,000 faults
 	BYOH_CHAOS_HOSTS=$${BYOH_CHAOS_HOSTS:-20} BYOH_CHAOS_FAULTS=$${BYOH_CHAOS_FAULTS:-1000} \
 		cargo test --workspace --locked --test integration -- chaos::
 
-release: dist ## Build the programs, packages, images and manifests of a release into dist/release/
+release: dist ## Build the binaries, packages, images and manifests of a release into dist/release/
 	@rm -rf dist/release
 	@set -e; for arch in amd64 arm64; do \
 		for step in binaries packages image; do echo "hack/release/$$step.sh $$arch"; hack/release/$$step.sh $$arch; done; \
@@ -81,7 +81,7 @@ release-check: tools release ## Install the release in each way that a new user 
 	@hack/release/tools.sh release-host
 	cargo test --workspace --locked --test integration -- --ignored --test-threads=1 release_check
 
-bench: tools dist ## Measure the release's programs against their goals; BENCH="--help" shows parts and sizes
+bench: tools dist ## Measure the release's binaries against their goals; BENCH="--help" shows parts and sizes
 	@hack/release/bench.sh $(BENCH)
 
 demo: ## Build a real cluster from three lab hosts, and leave it running

@@ -37,7 +37,7 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A kubeconfig with a short-lived token that enrols hosts in this namespace.
+          A kubeconfig with a short-lived token that enrolls hosts in this namespace.
           Deleting it revokes the token.
         properties:
           apiVersion:
@@ -49,13 +49,13 @@ spec:
           metadata:
             type: object
           spec:
-            description: The management cluster, as hosts see it.
+            description: How hosts reach the management cluster, and which hosts the token admits.
             properties:
               apiserver:
                 description: The API server, as `https://host:port`.
                 type: string
               certificate-authority-data:
-                description: "The certificates of the API server's authority: PEM, encoded in base64."
+                description: "The API server's CA certificates: PEM, encoded in base64."
                 type: string
               hostLabels:
                 additionalProperties:
@@ -95,7 +95,7 @@ spec:
             - certificate-authority-data
             type: object
           status:
-            description: The token.
+            description: The observed state of the BootstrapKubeconfig.
             properties:
               bootstrapKubeconfigData:
                 description: >-
@@ -115,11 +115,11 @@ spec:
                       description: The cause and what to do about it.
                       type: string
                     observedGeneration:
-                      description: The generation of the object that this was worked out from.
+                      description: The metadata.generation of the object from which this condition was derived.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as one CamelCase word.
                       type: string
                     severity:
                       description: "How much a False status matters: Info, Warning or Error."
@@ -128,7 +128,7 @@ spec:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type

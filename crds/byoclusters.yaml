@@ -55,7 +55,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: Where the cluster is reached, and how it is spread.
+            description: The cluster's control-plane endpoint and failure domains.
             properties:
               allowNetworkOverlap:
                 description: >-
@@ -80,7 +80,7 @@ spec:
                     type: integer
                 type: object
               controlPlaneFailureDomains:
-                description: "Holds the control plane to these failure domains: each of its machines waits for a host in the one that it was given. By default it is spread over all domains, as far as their hosts allow."
+                description: "Restricts the control plane to these failure domains: each of its Machines waits for a host in its own spec.failureDomain. By default the control plane is spread over all domains that have free hosts."
                 items:
                   pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                   type: string
@@ -95,15 +95,15 @@ spec:
                 type: string
               installerMirror:
                 description: >-
-                  The mirror of this cluster's K8sInstallerConfigs that name no mirror or bundle.
-                  Unlike them, a ClusterClass can set it.
+                  The default for spec.mirror in this cluster's K8sInstallerConfigs that set
+                  neither mirror nor bundleRepo. A ClusterClass can patch this field, but not those.
                 type: string
             type: object
           status:
-            description: What is known of the cluster.
+            description: The observed state of the ByoCluster.
             properties:
               conditions:
-                description: Ready says what the cluster waits for.
+                description: The conditions Ready and Paused. Ready says what the cluster is waiting for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -115,11 +115,11 @@ spec:
                       description: The cause and what to do about it.
                       type: string
                     observedGeneration:
-                      description: The generation of the object that this was worked out from.
+                      description: The metadata.generation of the object from which this condition was derived.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as one CamelCase word.
                       type: string
                     severity:
                       description: "How much a False status matters: Info, Warning or Error."
@@ -128,7 +128,7 @@ spec:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type

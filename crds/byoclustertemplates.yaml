@@ -82,7 +82,7 @@ spec:
                             type: integer
                         type: object
                       controlPlaneFailureDomains:
-                        description: "Holds the control plane to these failure domains: each of its machines waits for a host in the one that it was given. By default it is spread over all domains, as far as their hosts allow."
+                        description: "Restricts the control plane to these failure domains: each of its Machines waits for a host in its own spec.failureDomain. By default the control plane is spread over all domains that have free hosts."
                         items:
                           pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -97,8 +97,8 @@ spec:
                         type: string
                       installerMirror:
                         description: >-
-                          The mirror of this cluster's K8sInstallerConfigs that name no mirror or bundle.
-                          Unlike them, a ClusterClass can set it.
+                          The default for spec.mirror in this cluster's K8sInstallerConfigs that set
+                          neither mirror nor bundleRepo. A ClusterClass can patch this field, but not those.
                         type: string
                     type: object
                 required:

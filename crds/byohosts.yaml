@@ -71,8 +71,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A Linux host that can become a Kubernetes node. It is named by its whole
-          hostname in lower case.
+          A Linux host that can become a Kubernetes node. Its name is the full hostname
+          in lower case.
         properties:
           apiVersion:
             description: The API group and version of this object.
@@ -83,7 +83,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What is asked of the host.
+            description: The desired state of the host.
             properties:
               bootstrapSecret:
                 description: >-
@@ -147,7 +147,7 @@ spec:
                     description: The host name or address of the cluster's control plane.
                     type: string
                   id:
-                    description: A random id that tells this claim from every other.
+                    description: A random ID that is unique to this claim.
                     pattern: ^[a-z0-9]{6,64}$
                     type: string
                   kubernetesVersion:
@@ -178,7 +178,7 @@ spec:
                         format: date-time
                         type: string
                       skipUninstall:
-                        description: Leaves out the installer's uninstall script, for one that can never succeed.
+                        description: Skips the installer's uninstall script, for one that can never succeed.
                         type: boolean
                     required:
                     - requestedAt
@@ -196,8 +196,8 @@ spec:
                 type: object
               identity:
                 description: >-
-                  The key that the host's agent proves itself with. Written by the manager when
-                  the agent enrols.
+                  The key with which the host's agent authenticates. Written by the manager when
+                  the agent enrolls.
                 properties:
                   keyFingerprint:
                     description: >-
@@ -253,14 +253,18 @@ spec:
             type: object
           status:
             description: >-
-              What is known of the host. All of it can be rebuilt from specs and from the
-              host's disk.
+              The observed state of the host. All of it can be rebuilt from specs and from
+              the host's disk.
             properties:
               agent:
-                description: What the agent finds on the host's disk and in its own flags.
+                description: >-
+                  The agent's progress with the claim, its flags, and the facts for the preflight
+                  checks.
                 properties:
                   carries:
-                    description: The claim that the host carries on its disk, if any.
+                    description: >-
+                      The claim that is recorded in the agent's journal on the host, if any, and its
+                      progress.
                     properties:
                       byoMachine:
                         description: The name of the ByoMachine.
@@ -277,14 +281,14 @@ spec:
                             description: The cause and what to do about it.
                             type: string
                           reason:
-                            description: The cause, as one word for programs.
+                            description: The cause, as one CamelCase word.
                             type: string
                         required:
                         - reason
                         - message
                         type: object
                       id:
-                        description: A random id that tells this claim from every other.
+                        description: A random ID that is unique to this claim.
                         pattern: ^[a-z0-9]{6,64}$
                         type: string
                       machine:
@@ -297,8 +301,8 @@ spec:
                         type: integer
                       stage:
                         description: >-
-                          How far the agent got. Finishing means that kubeadm has succeeded and commands
-                          remain.
+                          The stage that the agent has reached. Finishing means that kubeadm has
+                          succeeded and commands remain.
                         enum:
                         - Accepted
                         - Installing
@@ -309,7 +313,7 @@ spec:
                         - Releasing
                         type: string
                       step:
-                        description: The step that is running, once it has taken a while.
+                        description: The step that is running, once it has taken three seconds.
                         type: string
                     required:
                     - id
@@ -319,16 +323,14 @@ spec:
                     - stage
                     type: object
                   handover:
-                    description: >-
-                      The handover that the agent holds, by which it follows this ByoHost to another
-                      management cluster.
+                    description: "During a move: the Secret with the target management cluster's bootstrap kubeconfig, once the agent has stored it."
                     properties:
                       failure:
-                        description: Why the agent could not follow it now.
+                        description: Why the agent cannot reach the target management cluster with it.
                         type: string
                       name:
                         default: ""
-                        description: The name of the handover's Secret.
+                        description: The name of the Secret.
                         type: string
                     type: object
                   labels:
@@ -340,7 +342,7 @@ spec:
                     maxProperties: 64
                     type: object
                   machineID:
-                    description: The content of /etc/machine-id, by which a Node with another name is recognised.
+                    description: The content of /etc/machine-id, by which a Node with another name is recognized.
                     type: string
                   nodeIPs:
                     description: >-
@@ -350,13 +352,13 @@ spec:
                       type: string
                     type: array
                   obstacle:
-                    description: What keeps the host from taking up a claim.
+                    description: Why the agent cannot accept a claim.
                     properties:
                       message:
                         description: The cause and what to do about it.
                         type: string
                       reason:
-                        description: The cause, as one word for programs.
+                        description: The cause, as one CamelCase word.
                         type: string
                     required:
                     - reason
@@ -378,10 +380,10 @@ spec:
                         description: Whether /var/lib/etcd holds an etcd member's data.
                         type: boolean
                       fullCache:
-                        description: Whether the folder for the installer's downloads is short of free space.
+                        description: Whether the directory for the installer's downloads is short of free space.
                         type: boolean
                       fullFolders:
-                        description: The folders for images and pods that are short of free space.
+                        description: The directories for images and pods that are short of free space.
                         items:
                           type: string
                         type: array
@@ -407,7 +409,7 @@ spec:
                         type: array
                       missingTools:
                         description: >-
-                          The programs that some Kubernetes version needs and that are not on the agent's
+                          The binaries that some Kubernetes version needs and that are not on the agent's
                           PATH.
                         items:
                           type: string
@@ -450,9 +452,7 @@ spec:
                         type: boolean
                     type: object
                   released:
-                    description: >-
-                      The id of a claim whose release the agent has seen, and of which nothing is
-                      left on the host.
+                    description: The ID of the last claim whose release the agent has completed.
                     type: string
                   skipInstallation:
                     description: Whether the agent runs with --skip-installation.
@@ -480,8 +480,8 @@ spec:
                 type: object
               conditions:
                 description: >-
-                  Ready says what the host waits for or what failed. Online and Cordoned stand
-                  beside the phase.
+                  Ready says what the host is waiting for, or what failed. Online, Cordoned and
+                  PreflightPassed are independent of the phase.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -493,11 +493,11 @@ spec:
                       description: The cause and what to do about it.
                       type: string
                     observedGeneration:
-                      description: The generation of the object that this was worked out from.
+                      description: The metadata.generation of the object from which this condition was derived.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as one CamelCase word.
                       type: string
                     severity:
                       description: "How much a False status matters: Info, Warning or Error."
@@ -506,7 +506,7 @@ spec:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type
@@ -580,7 +580,7 @@ spec:
                   type: object
                 type: array
               phase:
-                description: "Where the host is in its life: Pending, Available, Provisioning, Provisioned, Failed, Releasing, Quarantined or Orphaned."
+                description: "A summary of the host's state: Pending, Available, Provisioning, Provisioned, Failed, Releasing, Quarantined or Orphaned."
                 type: string
             type: object
         type: object

@@ -59,7 +59,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: Which host the machine wants, and which it has.
+            description: What the machine requires of its host, and which host is assigned to it.
             properties:
               architecture:
                 description: The processor architecture that the host must have.
@@ -80,16 +80,17 @@ spec:
                 type: string
               hostReuse:
                 description: >-
-                  Takes a host that an earlier machine of the same control plane or
-                  MachineDeployment left, if one is free. Wait also waits for one that is on its way back.
+                  Prefer takes a free host that an earlier machine of the same control plane or
+                  MachineDeployment used. Wait also waits for such a host while it is being released
+                  or is offline.
                 enum:
                 - Prefer
                 - Wait
                 type: string
               hostReuseTimeoutSeconds:
                 description: >-
-                  How long after its creation a machine with hostReuse Wait settles for another
-                  host. By default 300.
+                  How long after its creation a machine with hostReuse Wait accepts another host.
+                  By default 300.
                 format: int32
                 minimum: 0
                 type: integer
@@ -122,7 +123,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               minResources:
-                description: The least that the host must have.
+                description: The minimum that the host's status.capacity must have.
                 properties:
                   cpu:
                     description: Logical processors.
@@ -147,14 +148,16 @@ spec:
                 type: array
               pick:
                 description: >-
-                  The host that was chosen for this machine. Written by the manager, before it
+                  The host that is assigned to this machine. Written by the manager, before it
                   claims the host.
                 properties:
                   abandoned:
-                    description: True while the manager gives this pick up.
+                    description: >-
+                      True while the manager withdraws this assignment, because the host could not be
+                      claimed.
                     type: boolean
                   claimID:
-                    description: The id of the claim on it.
+                    description: The spec.claim.id that this machine has, or is about to write, on the ByoHost.
                     pattern: ^[a-z0-9]{6,64}$
                     type: string
                   host:
@@ -164,7 +167,7 @@ spec:
                   hostNamespace:
                     description: >-
                       The namespace of the ByoHost, for a claim that v0.5.0 made across namespaces.
-                      No new pick has one.
+                      Never set otherwise.
                     pattern: ^[a-z0-9][-a-z0-9]{0,62}$
                     type: string
                 required:
@@ -176,7 +179,7 @@ spec:
                 maxLength: 512
                 type: string
               selector:
-                description: Chooses hosts by their labels. By default any host will do.
+                description: Selects hosts by their labels. By default any host matches.
                 properties:
                   matchExpressions:
                     description: Further requirements.
@@ -208,7 +211,7 @@ spec:
                 x-kubernetes-map-type: atomic
             type: object
           status:
-            description: What is known of the machine.
+            description: The observed state of the ByoMachine.
             properties:
               addresses:
                 description: The host's name and addresses.
@@ -228,7 +231,9 @@ spec:
                 maxItems: 256
                 type: array
               conditions:
-                description: Ready says what the machine waits for or what failed.
+                description: >-
+                  The conditions Ready, BYOHostReady and Paused. Ready says what the machine is
+                  waiting for, or what failed.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -240,11 +245,11 @@ spec:
                       description: The cause and what to do about it.
                       type: string
                     observedGeneration:
-                      description: The generation of the object that this was worked out from.
+                      description: The metadata.generation of the object from which this condition was derived.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as one CamelCase word.
                       type: string
                     severity:
                       description: "How much a False status matters: Info, Warning or Error."
@@ -253,7 +258,7 @@ spec:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type

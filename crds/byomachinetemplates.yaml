@@ -76,16 +76,17 @@ spec:
                         type: string
                       hostReuse:
                         description: >-
-                          Takes a host that an earlier machine of the same control plane or
-                          MachineDeployment left, if one is free. Wait also waits for one that is on its way back.
+                          Prefer takes a free host that an earlier machine of the same control plane or
+                          MachineDeployment used. Wait also waits for such a host while it is being released
+                          or is offline.
                         enum:
                         - Prefer
                         - Wait
                         type: string
                       hostReuseTimeoutSeconds:
                         description: >-
-                          How long after its creation a machine with hostReuse Wait settles for another
-                          host. By default 300.
+                          How long after its creation a machine with hostReuse Wait accepts another host.
+                          By default 300.
                         format: int32
                         minimum: 0
                         type: integer
@@ -118,7 +119,7 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       minResources:
-                        description: The least that the host must have.
+                        description: The minimum that the host's status.capacity must have.
                         properties:
                           cpu:
                             description: Logical processors.
@@ -146,7 +147,7 @@ spec:
                         maxLength: 512
                         type: string
                       selector:
-                        description: Chooses hosts by their labels. By default any host will do.
+                        description: Selects hosts by their labels. By default any host matches.
                         properties:
                           matchExpressions:
                             description: Further requirements.
@@ -190,8 +191,8 @@ spec:
             properties:
               capacity:
                 description: >-
-                  The least of each resource among the hosts that suit the template, or with no
-                  such host its minResources.
+                  The minimum of each resource among the hosts that match the template, or its
+                  minResources if none does.
                 properties:
                   cpu:
                     description: Logical processors.
@@ -211,7 +212,7 @@ spec:
                 properties:
                   architecture:
                     description: >-
-                      The processor architecture, unless the hosts that suit the template differ in
+                      The processor architecture, unless the hosts that match the template differ in
                       it.
                     type: string
                   operatingSystem:

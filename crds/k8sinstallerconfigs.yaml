@@ -62,11 +62,11 @@ spec:
                   cluster's KubeadmControlPlane.
                 type: string
               mirror:
-                description: "A folder that `byohctl mirror` filled: its http or https URL, or its absolute path on the hosts."
+                description: "A directory that `byohctl mirror` filled: its http or https URL, or its absolute path on the hosts."
                 type: string
               pins:
                 description: >-
-                  Versions to install instead of the defaults, and digests to demand instead of
+                  Versions to install instead of the defaults, and digests to require instead of
                   the published ones.
                 items:
                   description: One version of one component.
@@ -100,7 +100,7 @@ spec:
                   type: object
                 type: array
               registries:
-                description: Mirrors, CAs and logins for the registries that containerd pulls from.
+                description: Mirrors, CAs and credentials for the registries that containerd pulls from.
                 items:
                   description: How containerd reaches one registry.
                   properties:
@@ -110,7 +110,7 @@ spec:
                         description: A server that has another registry's images.
                         properties:
                           secretRef:
-                            description: Its login and CA.
+                            description: Its credentials and CA.
                             properties:
                               name:
                                 description: The Secret's name.
@@ -131,7 +131,7 @@ spec:
                         or _default for all others.
                       type: string
                     secretRef:
-                      description: Its login and CA.
+                      description: Its credentials and CA.
                       properties:
                         name:
                           description: The Secret's name.
@@ -148,11 +148,11 @@ spec:
                 type: array
               sandboxImage:
                 description: >-
-                  The whole name of the sandbox image. By default, kubeadm's pause image in the
+                  The full name of the sandbox image. By default, kubeadm's pause image in the
                   image repository.
                 type: string
               secretRef:
-                description: The login and the CA for the mirror or the bundles' registry.
+                description: The credentials and the CA for the mirror or the bundles' registry.
                 properties:
                   name:
                     description: The Secret's name.
@@ -162,10 +162,12 @@ spec:
                 type: object
             type: object
           status:
-            description: What the installer reports.
+            description: The observed state of the K8sInstallerConfig.
             properties:
               conditions:
-                description: Ready says what the config waits for or what is wrong with it.
+                description: >-
+                  The conditions Ready and Paused. Ready says what the config is waiting for, or
+                  what is wrong with it.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -177,11 +179,11 @@ spec:
                       description: The cause and what to do about it.
                       type: string
                     observedGeneration:
-                      description: The generation of the object that this was worked out from.
+                      description: The metadata.generation of the object from which this condition was derived.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as one CamelCase word.
                       type: string
                     severity:
                       description: "How much a False status matters: Info, Warning or Error."
@@ -190,7 +192,7 @@ spec:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - type
@@ -203,8 +205,8 @@ spec:
                 type: string
               installationSecret:
                 description: >-
-                  The Secret with the plan, or with another installer's scripts install and
-                  uninstall.
+                  The Secret with the installation plan, or with another installer's scripts
+                  install and uninstall.
                 properties:
                   apiVersion:
                     description: The object's API group and version.

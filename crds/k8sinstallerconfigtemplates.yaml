@@ -72,11 +72,11 @@ spec:
                           cluster's KubeadmControlPlane.
                         type: string
                       mirror:
-                        description: "A folder that `byohctl mirror` filled: its http or https URL, or its absolute path on the hosts."
+                        description: "A directory that `byohctl mirror` filled: its http or https URL, or its absolute path on the hosts."
                         type: string
                       pins:
                         description: >-
-                          Versions to install instead of the defaults, and digests to demand instead of
+                          Versions to install instead of the defaults, and digests to require instead of
                           the published ones.
                         items:
                           description: One version of one component.
@@ -110,7 +110,7 @@ spec:
                           type: object
                         type: array
                       registries:
-                        description: Mirrors, CAs and logins for the registries that containerd pulls from.
+                        description: Mirrors, CAs and credentials for the registries that containerd pulls from.
                         items:
                           description: How containerd reaches one registry.
                           properties:
@@ -120,7 +120,7 @@ spec:
                                 description: A server that has another registry's images.
                                 properties:
                                   secretRef:
-                                    description: Its login and CA.
+                                    description: Its credentials and CA.
                                     properties:
                                       name:
                                         description: The Secret's name.
@@ -141,7 +141,7 @@ spec:
                                 or _default for all others.
                               type: string
                             secretRef:
-                              description: Its login and CA.
+                              description: Its credentials and CA.
                               properties:
                                 name:
                                   description: The Secret's name.
@@ -158,11 +158,11 @@ spec:
                         type: array
                       sandboxImage:
                         description: >-
-                          The whole name of the sandbox image. By default, kubeadm's pause image in the
+                          The full name of the sandbox image. By default, kubeadm's pause image in the
                           image repository.
                         type: string
                       secretRef:
-                        description: The login and the CA for the mirror or the bundles' registry.
+                        description: The credentials and the CA for the mirror or the bundles' registry.
                         properties:
                           name:
                             description: The Secret's name.
@@ -178,7 +178,7 @@ spec:
             - template
             type: object
           status:
-            description: A template reports nothing.
+            description: Always empty.
             type: object
         type: object
     served: true

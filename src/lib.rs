@@ -13,4 +13,4 @@ pub mod ctl;
 mod daemon;
 pub mod manager;
 #[cfg(test)]
-mod reference;
+mod tests;

@@ -43,7 +43,7 @@ manager:
   namespace: ""
   # Reconcile only objects with this value in the label cluster.x-k8s.io/watch-filter.
   watchFilter: ""
-  # A token may enrol hosts in any namespace.
+  # A token may enroll hosts in any namespace.
   allowCrossNamespaceHosts: false
   # 4 adds debug messages.
   verbosity: 0

@@ -1,4 +1,4 @@
-# Prometheus rules. docs/monitoring.md has the remedy for each alert.
+# Prometheus rules. docs/how-to/monitoring.md has the remedy for each alert.
 groups:
   - name: byoh-manager
     rules:

@@ -36,7 +36,7 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
-  - apiGroups: [""]
+  - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
   # Each host's access, and leader election.

@@ -44,7 +44,7 @@ metadata:
 spec:
   template:
     spec:
-      # A folder that `byohctl mirror` filled.
+      # A directory that `byohctl mirror` filled.
       mirror: "${INSTALLER_MIRROR}"
       # A secretRef, if INSTALLER_MIRROR_SECRET is set.
       ${INSTALLER_MIRROR_SECRET/${INSTALLER_MIRROR_SECRET:=-}/secretRef:}
@@ -95,7 +95,7 @@ spec:
       imageRepository: "${IMAGE_REPOSITORY}"
       controllerManager:
         extraArgs:
-          # Up to Kubernetes 1.35 kubeadm has this folder made, and its default is under /usr, which may be read-only.
+          # Up to Kubernetes 1.35 kubeadm has this directory made, and its default is under /usr, which may be read-only.
           flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
     initConfiguration:
       nodeRegistration:

@@ -44,7 +44,7 @@ metadata:
 spec:
   template:
     spec:
-      # A folder that `byohctl mirror` filled. Without one, hosts download the official releases.
+      # A directory that `byohctl mirror` filled. Without one, hosts download the official releases.
       mirror: "${INSTALLER_MIRROR}"
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
@@ -85,7 +85,7 @@ spec:
       imageRepository: "${IMAGE_REPOSITORY:=registry.k8s.io}"
       controllerManager:
         extraArgs:
-          # Up to Kubernetes 1.35 kubeadm has this folder made, and its default is under /usr, which may be read-only.
+          # Up to Kubernetes 1.35 kubeadm has this directory made, and its default is under /usr, which may be read-only.
           flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
     initConfiguration:
       nodeRegistration:

@@ -98,7 +98,7 @@ spec:
       required: false
       schema:
         openAPIV3Schema:
-          description: The URL or path of a folder that `byohctl mirror` filled. Empty means the official releases.
+          description: The URL or path of a directory that `byohctl mirror` filled. Empty means the official releases.
           type: string
           default: ""
     # A class can patch no installer's template, so this variable names one.

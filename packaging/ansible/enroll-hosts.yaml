@@ -1,9 +1,9 @@
-# Installs the agent's package on the hosts of the group byoh_hosts, and enrols them. Keep it beside the packages.
+# Installs the agent's package on the hosts of the group byoh_hosts, and enrolls them. Keep it beside the packages.
 #
 #   ansible-playbook -i inventory.yaml enroll-hosts.yaml -e byoh_bootstrap_kubeconfig=$PWD/bootstrap.conf
 #
 # For each host or group, the inventory may set byoh_labels (a map) and byoh_flags (a list).
-- name: Enrol hosts with Cluster API
+- name: Enroll hosts with Cluster API
   hosts: byoh_hosts
   become: true
   vars:
@@ -34,16 +34,16 @@
       when: not byoh_is_deb | bool
 
     # The token is among this task's arguments, so nothing of it is logged, and the next task reports a failure.
-    - name: Enrol
+    - name: Enroll
       ansible.builtin.command:
         argv: "{{ ['byoh-hostagent', 'enroll', '--bootstrap-kubeconfig=-', byoh_label_flag] + byoh_flags | default([]) }}"
         stdin: "{{ lookup('ansible.builtin.file', byoh_bootstrap_kubeconfig) }}"
-      register: byoh_enrolment
-      changed_when: byoh_enrolment.stdout is match('changed:')
+      register: byoh_enrollment
+      changed_when: byoh_enrollment.stdout is match('changed:')
       failed_when: false
       no_log: true
 
     - name: Say why it failed
       ansible.builtin.fail:
-        msg: "{{ byoh_enrolment.stderr or byoh_enrolment.msg }}"
-      when: byoh_enrolment.rc != 0
+        msg: "{{ byoh_enrollment.stderr or byoh_enrollment.msg }}"
+      when: byoh_enrollment.rc != 0

@@ -14,7 +14,7 @@ Requires: systemd
 Recommends: ca-certificates
 
 %description
-The agent enrols with a management cluster, turns the host into a Kubernetes
+The agent enrolls with a management cluster, turns the host into a Kubernetes
 node when a machine claims it, and resets it when it is released.
 Start with `byoh-hostagent enroll`.
 

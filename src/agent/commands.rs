@@ -5,6 +5,7 @@ use std::io::{IsTerminal, Write};
 use anyhow::{anyhow, bail};
 
 use super::{
+    channels::WorkerStatus,
     credentials::{self, Credentials},
     enroll, environment,
     flags::Flags,
@@ -13,44 +14,43 @@ use super::{
     legacy,
     lock::HostLock,
     plan,
-    preflight::Surveyor,
+    preflight::PreflightCollector,
     session,
     steps::Steps,
-    worker::Progress,
 };
 use crate::api::{
     VERSION,
-    preflight::{self, Purpose},
+    preflight::{self, MachineKind},
     text::printable,
 };
 
-/// Finds the programs that the service finds, and those that it has installed.
+/// Finds the binaries that the service finds, and those that it has installed.
 fn take_on_the_services_path(flags: &Flags) -> anyhow::Result<()> {
     let installed = Journal::open(&flags.state_dir).ok().as_ref().and_then(Steps::installed_bin_dir);
     let path = environment::search_path(installed.into_iter().chain(enroll::configured_path()))?;
     environment::take_on([("PATH".to_owned(), path)].into())
 }
 
-pub async fn check(flags: &Flags, purpose: Purpose) -> anyhow::Result<()> {
+pub async fn check(flags: &Flags, machine_kind: MachineKind) -> anyhow::Result<()> {
     take_on_the_services_path(flags)?;
     let journal = Journal::open(&flags.state_dir);
     let claimed = journal.as_ref().is_ok_and(|journal| journal.entries().claim.is_some())
         || (node::is_node() && credentials::takeover::is_due(&flags.state_dir));
     let obstacle = journal.err().or((!claimed && node::is_node()).then(plan::foreign_node));
     let facts = Facts::gather().await;
-    let survey = Surveyor::survey_once(flags, &facts, claimed).await;
-    let report = session::report(flags, facts, survey, None, Progress::default(), None);
+    let preflight_facts = PreflightCollector::survey_once(flags, &facts, claimed).await;
+    let report = session::report(flags, facts, preflight_facts, None, WorkerStatus::default(), None);
     let findings = preflight::findings(&report).unwrap_or_default();
     let text: String = findings.iter().map(|finding| format!("{finding}\n")).collect();
-    // A reader that has left is no fault.
+    // A closed pipe is not an error.
     let _ = std::io::stdout().write_all(text.as_bytes());
 
-    let role = if purpose.control_plane { "control plane" } else { "worker" };
-    let version = purpose.version.map(|version| format!(" of {version}")).unwrap_or_default();
+    let role = if machine_kind.control_plane { "control plane" } else { "worker" };
+    let version = machine_kind.version.map(|version| format!(" of {version}")).unwrap_or_default();
     if let Some(obstacle) = obstacle {
         bail!("{}", obstacle.message);
     }
-    let mut blocking: Vec<_> = findings.iter().filter(|it| it.blocks(purpose)).map(|it| it.check.name()).collect();
+    let mut blocking: Vec<_> = findings.iter().filter(|it| it.blocks(machine_kind)).map(|it| it.check.name()).collect();
     blocking.dedup();
     if !blocking.is_empty() {
         bail!("this host cannot be a {role}{version}; see above under {}", blocking.join(", "));
@@ -96,7 +96,7 @@ pub async fn status(flags: &Flags) -> anyhow::Result<()> {
     }
     let text: String =
         rows.iter().map(|(name, value)| format!("{:<13}{}\n", format!("{name}:"), printable(value))).collect();
-    // A reader that has left is no fault.
+    // A closed pipe is not an error.
     let _ = std::io::stdout().write_all(text.as_bytes());
     Ok(())
 }
@@ -113,7 +113,7 @@ pub async fn reset(flags: &Flags, yes: bool, skip_uninstall: bool) -> anyhow::Re
         None if node::is_node() => {
             bail!("this host is a node that the agent has no record of; reset it with `kubeadm reset`")
         }
-        None => "This host carries no claim. Forget the management cluster?".into(),
+        None => "This host has no claim. Forget the management cluster?".into(),
     };
     if !yes {
         confirm(&question)?;
@@ -131,7 +131,7 @@ pub async fn reset(flags: &Flags, yes: bool, skip_uninstall: bool) -> anyhow::Re
     } else {
         eprint!("The host is reset, but the cluster has left {}. Reboot the host.", leftovers.join("; "));
     }
-    eprintln!(" To enrol it again, run `byoh-hostagent enroll` with a new bootstrap kubeconfig.");
+    eprintln!(" To enroll it again, run `byoh-hostagent enroll` with a new bootstrap kubeconfig.");
     Ok(())
 }
 

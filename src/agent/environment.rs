@@ -1,4 +1,4 @@
-//! Gives a command that a person runs the environment of the service. sudo's PATH often lacks /usr/local/bin and /opt/bin.
+//! Gives a command that an operator runs the environment of the service. sudo's PATH often lacks /usr/local/bin and /opt/bin.
 
 use std::{collections::BTreeMap, env, ffi::OsString, os::unix::process::CommandExt, path::PathBuf};
 
@@ -6,7 +6,7 @@ use anyhow::Context;
 
 const UNIT: &str = include_str!("../../config/agent/byoh-hostagent.service");
 
-/// The folders on the PATH of the shipped unit.
+/// The directories on the PATH of the shipped unit.
 fn unit_path() -> impl Iterator<Item = PathBuf> {
     env::split_paths(UNIT.lines().find_map(|line| line.strip_prefix("Environment=PATH=")).unwrap_or_default())
 }
@@ -17,16 +17,16 @@ pub fn search_path(more: impl IntoIterator<Item = PathBuf>) -> anyhow::Result<Os
 }
 
 fn extended(path: &OsString, more: impl Iterator<Item = PathBuf>) -> anyhow::Result<OsString> {
-    let mut folders: Vec<PathBuf> = Vec::new();
-    for folder in env::split_paths(path).chain(more) {
-        if !folder.as_os_str().is_empty() && !folders.contains(&folder) {
-            folders.push(folder);
+    let mut directories: Vec<PathBuf> = Vec::new();
+    for directory in env::split_paths(path).chain(more) {
+        if !directory.as_os_str().is_empty() && !directories.contains(&directory) {
+            directories.push(directory);
         }
     }
-    env::join_paths(folders).context("cannot extend PATH")
+    env::join_paths(directories).context("cannot extend PATH")
 }
 
-/// Starts this program over with these variables, unless it has them.
+/// Starts this binary over with these variables, unless it has them.
 pub fn take_on(wanted: BTreeMap<String, OsString>) -> anyhow::Result<()> {
     if wanted.iter().all(|(name, value)| env::var_os(name).as_ref() == Some(value)) {
         return Ok(());
@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_units_folders_follow_the_callers_once() {
+    fn the_units_directories_follow_the_callers_once() {
         let path = extended(&"/sbin:/bin:/mine:/usr/bin".into(), unit_path()).unwrap();
         assert_eq!(path, "/sbin:/bin:/mine:/usr/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/opt/bin");
         assert_eq!(extended(&path, unit_path()).unwrap(), path);

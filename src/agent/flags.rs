@@ -32,15 +32,15 @@ Prints one line, which starts with \"changed:\" or \"unchanged:\".";
 /// Flags by their long names, each with its values as they were written.
 pub type Settings = BTreeMap<String, Vec<OsString>>;
 
-/// Makes this host available to Cluster API: it enrols, becomes a node when claimed, and is reset when released
+/// Makes this host available to Cluster API: it enrolls, becomes a node when claimed, and is reset when released
 #[derive(Debug, Parser)]
 #[command(name = "byoh-hostagent", version, after_help = AFTER_HELP)]
 pub struct Flags {
     #[command(subcommand)]
     pub action: Option<Action>,
 
-    /// A kubeconfig from `byohctl token create`, to enrol with; for `enroll`, - is standard input. An agent that runs
-    /// with this flag enrols again when the file's content changes
+    /// A kubeconfig from `byohctl token create`, to enroll with; for `enroll`, - is standard input. An agent that runs
+    /// with this flag enrolls again when the file's content changes
     #[arg(long, global = true, value_name = "FILE", value_parser = |path: &str| Ok::<_, String>(PathBuf::from(path)))]
     bootstrap_kubeconfig: Option<PathBuf>,
 
@@ -89,7 +89,7 @@ pub struct Flags {
     #[arg(value_parser = clap::value_parser!(i32).range(600..))]
     pub certificate_seconds: i32,
 
-    /// Where /metrics is served; 0 for nowhere
+    /// Where /metrics is served; 0 turns it off
     #[arg(long = "metricsbindaddress", global = true, default_value = ":8080", value_name = "ADDRESS")]
     pub metrics_address: ListenAddress,
 
@@ -107,11 +107,11 @@ pub struct Flags {
 
 #[derive(Debug, Subcommand)]
 pub enum Action {
-    /// Enrol this host, enable and start the agent's service, and wait until the manager has it. Safe to run again
+    /// Enroll this host, enable and start the agent's service, and wait until the manager has it. Safe to run again
     #[command(after_help = AFTER_ENROLL_HELP)]
     Enroll {
         /// How long to wait
-        #[arg(long, default_value = "2m", value_parser = patience, value_name = "DURATION")]
+        #[arg(long, default_value = "2m", value_parser = timeout_flag, value_name = "DURATION")]
         timeout: Duration,
         /// Use the token even if this host is enrolled, as when its management cluster was replaced
         #[arg(long)]
@@ -120,14 +120,14 @@ pub enum Action {
     /// Show what would keep this host from becoming a node. Changes nothing, and exits with 1 if something would
     #[command(after_help = "Give it the agent's own --skip-installation, --node-ip and like flags too.")]
     Check {
-        /// Judge for this version [default: count only what blocks every version]
+        /// Check for this version [default: count only what blocks every version]
         #[arg(long, value_name = "VERSION")]
         kubernetes_version: Option<Minor>,
-        /// Judge for a control plane, not a worker
+        /// Check for a control plane, not a worker
         #[arg(long)]
         control_plane: bool,
     },
-    /// Show who this host is and what it carries, from its own disk
+    /// Show this host's identity and claim, from the agent's state directory
     Status,
     /// Undo this host's claim and forget its management cluster, when that is gone for good
     #[command(after_help = "Stop the agent first:\n  systemctl stop byoh-hostagent && byoh-hostagent reset")]
@@ -141,7 +141,7 @@ pub enum Action {
     },
 }
 
-fn patience(text: &str) -> Result<Duration, &'static str> {
+fn timeout_flag(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
     let duration = humantime::parse_duration(text.trim()).ok().filter(|duration| allowed.contains(duration));
     duration.ok_or("write a time between a second and a day with its unit, such as 90s or 5m")
@@ -227,11 +227,11 @@ impl Flags {
         self.bootstrap_kubeconfig.as_ref().filter(|path| !path.as_os_str().is_empty())
     }
 
-    /// The name to enrol under.
+    /// The name to enroll under.
     pub fn host_name(&self) -> anyhow::Result<String> {
         let Some(given) = &self.hostname else {
             let hostname = system_hostname();
-            let remedy = || format!("cannot enrol as {hostname:?}; change the hostname or give --hostname");
+            let remedy = || format!("cannot enroll as {hostname:?}; change the hostname or give --hostname");
             let name = host_name(&hostname).map_err(anyhow::Error::msg).with_context(remedy)?;
             ensure!(!["localhost", "localhost.localdomain"].contains(&name.as_str()), "{}", remedy());
             return Ok(name);
@@ -243,7 +243,7 @@ impl Flags {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     fn read(line: &str) -> Result<Flags, clap::Error> {
         Flags::read(line.split_whitespace().map(OsString::from))
@@ -266,7 +266,7 @@ mod tests {
 
     #[test]
     fn the_reference_is_current() {
-        crate::reference::check_flags(go_switches(Flags::command()));
+        crate::tests::reference::check_flags(go_switches(Flags::command()));
     }
 
     #[test]

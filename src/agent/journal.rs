@@ -1,4 +1,4 @@
-//! The agent's memory: which claim the host carries and how far it got. Each change is on disk before it is acted on.
+//! The agent's state on disk: which claim the host has, and how far it got. Each change is on disk before it is acted on.
 
 use std::{
     fs, io,
@@ -129,12 +129,17 @@ impl Journal {
         Ok(Self { state_dir: state_dir.into(), entries: entries.map_err(unusable)? })
     }
 
+    /// Also true for a journal that cannot be read.
+    pub fn may_have_claim(state_dir: &Path) -> bool {
+        Self::open(state_dir).map_or(true, |journal| journal.entries.claim.is_some())
+    }
+
     pub fn entries(&self) -> &Entries {
         &self.entries
     }
 
     /// Where a claim's steps keep what they need to resume and to be undone.
-    pub fn folder(&self, claim_id: &str) -> PathBuf {
+    pub fn directory(&self, claim_id: &str) -> PathBuf {
         self.state_dir.join("claims").join(claim_id.replace(['/', '.'], "_"))
     }
 
@@ -176,7 +181,7 @@ pub fn unwritable(path: &Path, error: &io::Error) -> Problem {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     /// As v0.6.0 wrote it. Every later release must open it.
     const FORMAT_1: &str = r#"{

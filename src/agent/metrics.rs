@@ -11,9 +11,12 @@ use prometheus_client::{
 };
 use tokio::time::Instant;
 
-use super::{plan::Step, session::Contact, worker::Progress};
+use super::{
+    channels::{HeartbeatResult, WorkerStatus},
+    plan::Step,
+};
 use crate::{
-    api::{host::Stage, reason::Reason},
+    api::reason::Reason,
     daemon::{self, Labels, register_reading},
 };
 
@@ -66,31 +69,22 @@ pub fn certificate(renewal: Timestamp, expiry: Timestamp) {
     (state.renewal, state.expiry) = (Some(renewal), Some(expiry));
 }
 
-pub fn heartbeat(contact: Contact) {
-    let result = match contact {
-        Contact::Heard => "success",
-        Contact::Refused => "refused",
-        Contact::Silent => "error",
+pub fn heartbeat(heartbeat: HeartbeatResult) {
+    let result = match heartbeat {
+        HeartbeatResult::Accepted => "success",
+        HeartbeatResult::Refused => "refused",
+        HeartbeatResult::Failed => "error",
     };
     METRICS.heartbeats.get_or_create(&vec![("result", result)]).inc();
-    METRICS.connected.set(i64::from(contact == Contact::Heard));
+    METRICS.connected.set(i64::from(heartbeat == HeartbeatResult::Accepted));
 }
 
-pub fn progress(progress: &Progress) {
-    let carried = progress.carries.as_ref();
-    let problem = progress.obstacle.as_ref().or(carried.and_then(|carried| carried.failure.as_ref()));
+pub fn progress(progress: &WorkerStatus) {
+    let claim_status = progress.carries.as_ref();
+    let problem = progress.obstacle.as_ref().or(claim_status.and_then(|claim_status| claim_status.failure.as_ref()));
     let mut state = METRICS.state.lock();
     state.problem = problem.map(|problem| Reason::reported(&problem.reason));
-    state.stage = Some(match carried.map(|carried| carried.stage) {
-        None => "Unclaimed",
-        Some(Stage::Accepted) => "Accepted",
-        Some(Stage::Installing) => "Installing",
-        Some(Stage::Installed) => "Installed",
-        Some(Stage::Bootstrapping) => "Bootstrapping",
-        Some(Stage::Finishing) => "Finishing",
-        Some(Stage::Provisioned) => "Provisioned",
-        Some(Stage::Releasing) => "Releasing",
-    });
+    state.stage = Some(claim_status.map_or("Unclaimed", |status| status.stage.into()));
 }
 
 /// Does a step's work, and notes how it went if it is one that changes the host.
@@ -103,7 +97,7 @@ pub async fn timed<E>(step: &Step, work: impl Future<Output = Result<(), E>>) ->
         Step::Recover => "recover",
         Step::Finish => "finish",
         Step::Undo => "undo",
-        _ => return outcome,
+        Step::Wait | Step::Refuse(_) | Step::Accept(_) | Step::ConfirmRelease => return outcome,
     };
     let result = if outcome.is_ok() { "success" } else { "error" };
     METRICS.steps.get_or_create(&vec![("step", step), ("result", result)]).inc();

@@ -1,8 +1,9 @@
-//! The agent on each host. It enrols, reports, and carries out one claim at a time from a journal on disk.
+//! The agent on each host. It enrolls, reports, and carries out one claim at a time from a journal on disk.
 //!
 //! It writes only its ByoHost's status and its Lease. Once kubeadm has succeeded, nothing but a release request for
-//! the claim that it carries makes it reset the host.
+//! the claim in its journal makes it reset the host.
 
+mod channels;
 mod cloud_config;
 mod commands;
 mod credentials;
@@ -11,11 +12,11 @@ mod environment;
 mod flags;
 mod host;
 mod install;
-mod journal;
+pub(crate) mod journal;
 mod legacy;
 mod lock;
 mod metrics;
-mod plan;
+pub(crate) mod plan;
 mod preflight;
 mod session;
 mod steps;
@@ -27,14 +28,14 @@ use anyhow::{anyhow, ensure};
 use tokio::sync::watch;
 
 use self::{
-    credentials::{Enrolment, handover::Handovers},
+    channels::{HeartbeatResult, WatchedHost, WorkerStatus},
+    credentials::{Enrollment, handover::Handovers},
     flags::{Action, Flags},
     journal::Journal,
     lock::HostLock,
-    session::{Contact, Session},
-    worker::{Assignment, Progress},
+    session::Session,
 };
-use crate::{api::preflight::Purpose, client, daemon};
+use crate::{api::preflight::MachineKind, client, daemon};
 
 pub fn main() -> ExitCode {
     let flags = Flags::read(std::env::args_os()).unwrap_or_else(|error| error.exit());
@@ -51,7 +52,7 @@ async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
         Some(Action::Enroll { timeout, force }) => enroll::run(&flags, timeout, force).await,
         Some(Action::Status) => commands::status(&flags).await,
         Some(Action::Check { kubernetes_version: version, control_plane }) => {
-            commands::check(&flags, Purpose { version, control_plane }).await
+            commands::check(&flags, MachineKind { version, control_plane }).await
         }
         Some(Action::Reset { yes, skip_uninstall }) => commands::reset(&flags, yes, skip_uninstall).await,
         None => serve(Arc::new(flags)).await,
@@ -70,7 +71,7 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
             flags.metrics_address
         );
     }
-    let (assignment, assigned) = watch::channel(None);
+    let (watched, assigned) = watch::channel(None);
     let (progress, reported) = watch::channel(None);
 
     // The worker has a thread of its own, so that a hung disk or mount never stops the heartbeat.
@@ -79,7 +80,7 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     let mut worker = tokio::task::spawn_blocking(move || runtime.block_on(stop.run_until_cancelled(work)));
 
     let outcome = tokio::select! {
-        error = stay_connected(flags, &assignment, &reported) => Err(error),
+        error = stay_connected(flags, &watched, &reported) => Err(error),
         ended = &mut worker => return ended.map(drop).map_err(|error| anyhow!("internal error: {error}")),
     };
     // Stopping the worker ends the processes of its running step.
@@ -88,40 +89,36 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     outcome
 }
 
-/// A journal that cannot be read may hold one.
-fn carries_claim(flags: &Flags) -> bool {
-    Journal::open(&flags.state_dir).map_or(true, |journal| journal.entries().claim.is_some())
-}
-
 /// Returns only when the agent has no credentials and cannot get any.
 async fn stay_connected(
     flags: Arc<Flags>,
-    assignment: &watch::Sender<Option<Assignment>>,
-    progress: &watch::Receiver<Option<Progress>>,
+    watched: &watch::Sender<Option<WatchedHost>>,
+    progress: &watch::Receiver<Option<WorkerStatus>>,
 ) -> anyhow::Error {
-    let (enrolment, credentials) = match Enrolment::start(flags.clone(), carries_claim(&flags)).await {
-        Ok(started) => started,
-        Err(error) => return error,
-    };
+    let (enrollment, credentials) =
+        match Enrollment::start(flags.clone(), Journal::may_have_claim(&flags.state_dir)).await {
+            Ok(started) => started,
+            Err(error) => return error,
+        };
     let (current, mut changes) = watch::channel(Arc::new(credentials));
     let sessions = async {
         loop {
             let credentials = changes.borrow_and_update().clone();
             // What another cluster, or this one a while ago, asked for no longer counts.
-            assignment.send_replace(None);
-            let (contact, held) = (watch::Sender::new(Contact::Heard), watch::Sender::new(None));
-            let handovers = Handovers { enrolment: &enrolment, credentials: &credentials, held: &held };
+            watched.send_replace(None);
+            let (heartbeat, held) = (watch::Sender::new(HeartbeatResult::Accepted), watch::Sender::new(None));
+            let handovers = Handovers { enrollment: &enrollment, credentials: &credentials, held: &held };
             let session = Session {
                 flags: &flags,
                 credentials: &credentials,
-                assignment,
+                watched,
                 progress,
-                contact: &contact,
+                heartbeat: &heartbeat,
                 handover: held.subscribe(),
             };
             tokio::select! {
                 () = session.run() => {}
-                moved = handovers.follow(assignment.subscribe(), contact.subscribe()) => {
+                moved = handovers.follow(watched.subscribe(), heartbeat.subscribe()) => {
                     current.send_replace(Arc::new(moved));
                 }
                 _ = changes.changed() => {}
@@ -129,7 +126,7 @@ async fn stay_connected(
         }
     };
     tokio::select! {
-        error = enrolment.renew(&current) => error,
-        ((), ()) = async { tokio::join!(sessions, enrolment.follow_bootstrap_kubeconfig(&current)) } => anyhow!("the connection ended"),
+        error = enrollment.renew(&current) => error,
+        ((), ()) = async { tokio::join!(sessions, enrollment.follow_bootstrap_kubeconfig(&current)) } => anyhow!("the connection ended"),
     }
 }

@@ -1,4 +1,4 @@
-//! The agent's next step, from what is asked, what the journal has and what is on the host.
+//! The agent's next step, as a pure function of the ByoHost's spec, the journal and the state of the host.
 
 use super::journal::{Entries, Record};
 use crate::api::{
@@ -6,9 +6,9 @@ use crate::api::{
     reason::Reason,
 };
 
-/// What the host is, apart from the journal.
+/// Whether the host is a node, whatever the journal says.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Found {
+pub enum NodeState {
     NoNode,
     /// A node that the claim in the spec has made.
     NodeOfClaim,
@@ -19,10 +19,10 @@ pub enum Found {
 pub enum Step {
     Wait,
     Refuse(Problem),
-    /// Start to carry the claim, at this stage.
-    Carry(Stage),
-    /// Confirm the release of a claim of which nothing is here.
-    Confirm,
+    /// Record the claim in the journal, at this stage.
+    Accept(Stage),
+    /// Report the release of a claim of which nothing is on the host.
+    ConfirmRelease,
     Install,
     Bootstrap,
     /// A bootstrap ended early: keep the node if kubeadm has succeeded, else reset for another try.
@@ -45,7 +45,7 @@ pub fn node_lost() -> Problem {
 }
 
 /// `spec` is `None` while the ByoHost cannot be read, which is never a reason to touch the host.
-pub fn next(journal: &Entries, spec: Option<&HostSpec>, found: Found, skip_installation: bool) -> Step {
+pub fn next(journal: &Entries, spec: Option<&HostSpec>, node_state: NodeState, skip_installation: bool) -> Step {
     let asked = spec.and_then(|spec| Some((spec, spec.claim.as_ref()?)));
     let unconfirmed = |claim: &Claim| claim.release.is_some() && journal.released != claim.holder.id;
     match (&journal.claim, asked) {
@@ -54,25 +54,25 @@ pub fn next(journal: &Entries, spec: Option<&HostSpec>, found: Found, skip_insta
         (Some(record), Some((spec, claim))) if record.holder.id == claim.holder.id => {
             advance(record, spec, claim, skip_installation)
         }
-        (Some(_), Some((_, claim))) if unconfirmed(claim) => Step::Confirm,
+        (Some(_), Some((_, claim))) if unconfirmed(claim) => Step::ConfirmRelease,
         (Some(_), _) => Step::Wait,
 
-        (None, Some((_, claim))) if found == Found::NodeOfClaim && journal.released != claim.holder.id => {
-            Step::Carry(Stage::Finishing)
+        (None, Some((_, claim))) if node_state == NodeState::NodeOfClaim && journal.released != claim.holder.id => {
+            Step::Accept(Stage::Finishing)
         }
         // v0.5.0's agent has installed, and has no node to show for it.
         (None, Some((spec, claim)))
-            if unconfirmed(claim) && found == Found::NoNode && spec.uninstallation_script.is_some() =>
+            if unconfirmed(claim) && node_state == NodeState::NoNode && spec.uninstallation_script.is_some() =>
         {
-            Step::Carry(Stage::Accepted)
+            Step::Accept(Stage::Accepted)
         }
-        (None, Some((_, claim))) if unconfirmed(claim) => Step::Confirm,
+        (None, Some((_, claim))) if unconfirmed(claim) => Step::ConfirmRelease,
         (None, Some((_, claim))) if claim.release.is_some() => Step::Wait,
         (None, Some((_, claim))) if claim.bootstrapped || journal.released == claim.holder.id => {
             Step::Refuse(node_lost())
         }
-        (None, _) if found != Found::NoNode => Step::Refuse(foreign_node()),
-        (None, Some(_)) => Step::Carry(Stage::Accepted),
+        (None, _) if node_state != NodeState::NoNode => Step::Refuse(foreign_node()),
+        (None, Some(_)) => Step::Accept(Stage::Accepted),
         (None, None) => Step::Wait,
     }
 }
@@ -85,7 +85,7 @@ fn advance(record: &Record, spec: &HostSpec, claim: &Claim, skip_installation: b
         Stage::Provisioned => Step::Wait,
         Stage::Finishing => Step::Finish,
         // The journal is behind the manager, so it is an old copy. There may be a node, and it must not be reset.
-        _ if claim.bootstrapped => Step::Carry(Stage::Finishing),
+        _ if claim.bootstrapped => Step::Accept(Stage::Finishing),
         Stage::Bootstrapping => Step::Recover,
         Stage::Accepted | Stage::Installing if !skip_installation => {
             once(spec.installation_secret.is_some(), Step::Install)
@@ -128,12 +128,12 @@ mod tests {
         HostSpec { claim, bootstrap_secret: secret.clone(), installation_secret: secret, ..HostSpec::default() }
     }
 
-    fn carrying(stage: Option<Stage>) -> Entries {
+    fn journal_at(stage: Option<Stage>) -> Entries {
         Entries { claim: stage.map(|stage| Record::new(&claim("ours", false, false), stage)), released: "old".into() }
     }
 
     #[test]
-    fn a_node_is_touched_only_on_the_release_of_the_claim_that_it_carries() {
+    fn a_node_is_touched_only_on_the_release_of_the_claim_in_its_journal() {
         let mut specs = vec![None, Some(spec(None))];
         for id in ["ours", "other", "old"] {
             for flags in 0..4 {
@@ -141,11 +141,10 @@ mod tests {
             }
         }
         for stage in STAGES.map(Some).into_iter().chain([None]) {
-            for (spec, found) in specs
-                .iter()
-                .flat_map(|spec| [Found::NoNode, Found::NodeOfClaim, Found::OtherNode].map(|found| (spec, found)))
-            {
-                let step = next(&carrying(stage), spec.as_ref(), found, false);
+            for (spec, node_state) in specs.iter().flat_map(|spec| {
+                [NodeState::NoNode, NodeState::NodeOfClaim, NodeState::OtherNode].map(|node_state| (spec, node_state))
+            }) {
+                let step = next(&journal_at(stage), spec.as_ref(), node_state, false);
                 let ours = spec
                     .as_ref()
                     .and_then(|spec| spec.claim.as_ref())
@@ -163,21 +162,21 @@ mod tests {
     #[test]
     fn with_no_journal_a_node_is_adopted_or_reported() {
         let cases = [
-            (claim("a", false, false), Found::NoNode, Step::Carry(Stage::Accepted)),
-            (claim("a", false, false), Found::OtherNode, Step::Refuse(foreign_node())),
-            (claim("a", true, false), Found::NodeOfClaim, Step::Carry(Stage::Finishing)),
-            (claim("a", true, false), Found::NoNode, Step::Refuse(node_lost())),
-            (claim("a", true, false), Found::OtherNode, Step::Refuse(node_lost())),
-            (claim("a", true, true), Found::NodeOfClaim, Step::Carry(Stage::Finishing)),
-            (claim("a", true, true), Found::OtherNode, Step::Confirm),
-            (claim("old", false, false), Found::NoNode, Step::Refuse(node_lost())),
-            (claim("old", true, true), Found::NoNode, Step::Wait),
+            (claim("a", false, false), NodeState::NoNode, Step::Accept(Stage::Accepted)),
+            (claim("a", false, false), NodeState::OtherNode, Step::Refuse(foreign_node())),
+            (claim("a", true, false), NodeState::NodeOfClaim, Step::Accept(Stage::Finishing)),
+            (claim("a", true, false), NodeState::NoNode, Step::Refuse(node_lost())),
+            (claim("a", true, false), NodeState::OtherNode, Step::Refuse(node_lost())),
+            (claim("a", true, true), NodeState::NodeOfClaim, Step::Accept(Stage::Finishing)),
+            (claim("a", true, true), NodeState::OtherNode, Step::ConfirmRelease),
+            (claim("old", false, false), NodeState::NoNode, Step::Refuse(node_lost())),
+            (claim("old", true, true), NodeState::NoNode, Step::Wait),
         ];
-        for (claim, found, step) in cases {
+        for (claim, node_state, step) in cases {
             assert_eq!(
-                next(&carrying(None), Some(&spec(Some(claim.clone()))), found, false),
+                next(&journal_at(None), Some(&spec(Some(claim.clone()))), node_state, false),
                 step,
-                "{claim:?} {found:?}"
+                "{claim:?} {node_state:?}"
             );
         }
     }
@@ -185,24 +184,27 @@ mod tests {
     #[test]
     fn what_v0_5_0_installed_is_undone_even_with_no_node() {
         let spec = HostSpec { uninstallation_script: Some("true".into()), ..spec(Some(claim("a", false, true))) };
-        let step = |found| next(&carrying(None), Some(&spec), found, false);
-        assert_eq!((step(Found::NoNode), step(Found::OtherNode)), (Step::Carry(Stage::Accepted), Step::Confirm));
+        let step = |node_state| next(&journal_at(None), Some(&spec), node_state, false);
+        assert_eq!(
+            (step(NodeState::NoNode), step(NodeState::OtherNode)),
+            (Step::Accept(Stage::Accepted), Step::ConfirmRelease)
+        );
     }
 
     #[test]
     fn a_retry_waits_until_the_manager_has_seen_the_reset() {
-        let mut journal = carrying(Some(Stage::Installed));
+        let mut journal = journal_at(Some(Stage::Installed));
         journal.claim.as_mut().unwrap().resets = 2;
         for (observed_resets, step) in [(Some(1), Step::Wait), (Some(2), Step::Bootstrap), (None, Step::Bootstrap)] {
             let spec = spec(Some(Claim { observed_resets, ..claim("ours", false, false) }));
-            assert_eq!(next(&journal, Some(&spec), Found::NoNode, false), step);
+            assert_eq!(next(&journal, Some(&spec), NodeState::NoNode, false), step);
         }
     }
 
     #[test]
     fn skipping_installation_waits_for_no_installer() {
         let spec = HostSpec { installation_secret: None, ..spec(Some(claim("ours", false, false))) };
-        let step = |skip| next(&carrying(Some(Stage::Accepted)), Some(&spec), Found::NoNode, skip);
+        let step = |skip| next(&journal_at(Some(Stage::Accepted)), Some(&spec), NodeState::NoNode, skip);
         assert_eq!((step(false), step(true)), (Step::Wait, Step::Bootstrap));
     }
 }

@@ -18,19 +18,19 @@ use tokio::{
 };
 
 use super::{
+    channels::{HeartbeatResult, WatchedHost, WorkerStatus},
     credentials::Credentials,
     flags::Flags,
     host::{Facts, NodeNetwork},
     metrics,
-    preflight::Surveyor,
-    worker::{Assignment, Progress},
+    preflight::PreflightCollector,
 };
 use crate::{
     api::{
         VERSION,
         host::{AgentState, ByoHost, HeldHandover, HostInfo, Interface, Report},
         names,
-        preflight::Survey,
+        preflight::PreflightFacts,
         quantity::{Quantity, Resources},
     },
     client::{self, Backoff, Diagnose, describe},
@@ -43,22 +43,12 @@ const PREFLIGHT_PERIOD: Duration = Duration::from_secs(10);
 /// Only a step that takes this long is named in status, so that quick ones cost no write.
 const SLOW_STEP: Duration = Duration::from_secs(3);
 
-/// What the management cluster last made of this host.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Contact {
-    Heard,
-    /// It no longer has the ByoHost, or knows it by another key.
-    Refused,
-    /// It does not answer, or does not know the certificate.
-    Silent,
-}
-
 pub struct Session<'a> {
     pub flags: &'a Flags,
     pub credentials: &'a Credentials,
-    pub assignment: &'a watch::Sender<Option<Assignment>>,
-    pub progress: &'a watch::Receiver<Option<Progress>>,
-    pub contact: &'a watch::Sender<Contact>,
+    pub watched: &'a watch::Sender<Option<WatchedHost>>,
+    pub progress: &'a watch::Receiver<Option<WorkerStatus>>,
+    pub heartbeat: &'a watch::Sender<HeartbeatResult>,
     pub handover: watch::Receiver<Option<HeldHandover>>,
 }
 
@@ -67,22 +57,22 @@ impl Session<'_> {
     pub async fn run(&self) {
         metrics::certificate(self.credentials.renew_at, self.credentials.expires);
         let reconnected = Notify::new();
-        tokio::join!(self.watch_host(&reconnected), self.report(), self.beat(&reconnected));
+        tokio::join!(self.watch_host(&reconnected), self.report(), self.send_heartbeats(&reconnected));
     }
 
     fn hosts(&self) -> Api<ByoHost> {
         Api::namespaced(self.credentials.client.clone(), &self.credentials.user.namespace)
     }
 
-    fn note(&self, contact: Contact) {
-        self.contact.send_if_modified(|known| std::mem::replace(known, contact) != contact);
+    fn set_heartbeat(&self, heartbeat: HeartbeatResult) {
+        self.heartbeat.send_if_modified(|known| std::mem::replace(known, heartbeat) != heartbeat);
     }
 
     async fn watch_host(&self, reconnected: &Notify) {
         let config = watcher::Config::default().fields(&format!("metadata.name={}", self.credentials.user.host));
-        let assign = |host: Option<ByoHost>| {
+        let publish = |host: Option<ByoHost>| {
             let client = self.credentials.client.clone();
-            self.assignment.send_replace(host.map(|host| Assignment { host: Arc::new(host), client }));
+            self.watched.send_replace(host.map(|host| WatchedHost { host: Arc::new(host), client }));
         };
         let (mut events, mut listed) = (client::watch(self.hosts(), config.clone()), None);
         loop {
@@ -90,11 +80,11 @@ impl Session<'_> {
                 Some(event) = events.next() => match event {
                     Ok(Event::Init) => listed = None,
                     Ok(Event::InitApply(host)) => listed = Some(host),
-                    Ok(Event::InitDone) => assign(listed.take()),
-                    Ok(Event::Apply(host)) => assign(Some(host)),
+                    Ok(Event::InitDone) => publish(listed.take()),
+                    Ok(Event::Apply(host)) => publish(Some(host)),
                     Ok(Event::Delete(_)) => {
-                        assign(None);
-                        self.note(Contact::Refused);
+                        publish(None);
+                        self.set_heartbeat(HeartbeatResult::Refused);
                     }
                     Err(error) => tracing::debug!("cannot watch the ByoHost: {}", describe(&error)),
                 },
@@ -104,7 +94,7 @@ impl Session<'_> {
         }
     }
 
-    async fn beat(&self, reconnected: &Notify) {
+    async fn send_heartbeats(&self, reconnected: &Notify) {
         let Credentials { client, user, .. } = self.credentials;
         let leases = Api::<Lease>::namespaced(client.clone(), &user.namespace);
         let (mut backoff, mut last_fault) = (Backoff::for_requests(), None);
@@ -113,8 +103,8 @@ impl Session<'_> {
             match leases.patch(&names::access_name(&user.host), &PatchParams::default(), &Patch::Merge(patch)).await {
                 Ok(lease) => {
                     backoff.reset();
-                    self.note(Contact::Heard);
-                    metrics::heartbeat(Contact::Heard);
+                    self.set_heartbeat(HeartbeatResult::Accepted);
+                    metrics::heartbeat(HeartbeatResult::Accepted);
                     if last_fault.take().is_some() {
                         tracing::info!("the management cluster answers again");
                         reconnected.notify_one();
@@ -123,9 +113,10 @@ impl Session<'_> {
                     sleep(Duration::from_secs_f64(f64::from(offline_after) / (3.0 + fastrand::f64() / 2.0))).await;
                 }
                 Err(error) => {
-                    let contact = if error.code() == Some(403) { Contact::Refused } else { Contact::Silent };
-                    self.note(contact);
-                    metrics::heartbeat(contact);
+                    let heartbeat =
+                        if error.code() == Some(403) { HeartbeatResult::Refused } else { HeartbeatResult::Failed };
+                    self.set_heartbeat(heartbeat);
+                    metrics::heartbeat(heartbeat);
                     let fault = self.explain(&error);
                     if last_fault.replace(fault.clone()) != Some(fault.clone()) {
                         tracing::warn!("no heartbeat: {fault}");
@@ -162,48 +153,48 @@ impl Session<'_> {
 
     /// Keeps the agent's part of the status right, also after it was lost.
     async fn report(&self) {
-        let (mut assignment, mut progress) = (self.assignment.subscribe(), self.progress.clone());
+        let (mut watched, mut progress) = (self.watched.subscribe(), self.progress.clone());
         let (mut backoff, mut step) = (Backoff::for_requests(), (String::new(), Instant::now()));
         // Our own last write, until the watch catches up with it.
         let mut written: Option<Arc<ByoHost>> = None;
-        let (mut surveyor, mut handover) = (Surveyor::default(), self.handover.clone());
+        let (mut collector, mut handover) = (PreflightCollector::default(), self.handover.clone());
         loop {
-            let seen = assignment.borrow_and_update().as_ref().map(|assignment| assignment.host.clone());
-            let mut answer = progress.borrow_and_update().clone();
+            let seen = watched.borrow_and_update().as_ref().map(|watched| watched.host.clone());
+            let mut status = progress.borrow_and_update().clone();
             let held = handover.borrow_and_update().clone();
-            let claimed = answer.as_ref().is_some_and(|answer| answer.carries.is_some());
-            let mut look_again = Instant::now() + if claimed { FACTS_PERIOD } else { PREFLIGHT_PERIOD };
-            if let Some(carried) = answer.as_mut().and_then(|answer| answer.carries.as_mut()) {
-                if carried.step != step.0 {
-                    step = (carried.step.clone(), Instant::now() + SLOW_STEP);
+            let claimed = status.as_ref().is_some_and(|status| status.carries.is_some());
+            let mut next_check = Instant::now() + if claimed { FACTS_PERIOD } else { PREFLIGHT_PERIOD };
+            if let Some(claim_status) = status.as_mut().and_then(|status| status.carries.as_mut()) {
+                if claim_status.step != step.0 {
+                    step = (claim_status.step.clone(), Instant::now() + SLOW_STEP);
                 }
                 if step.1 > Instant::now() {
-                    look_again = step.1;
-                    carried.step.clear();
+                    next_check = step.1;
+                    claim_status.step.clear();
                 }
             }
-            if let Some((seen, answer)) = seen.zip(answer) {
+            if let Some((seen, status)) = seen.zip(status) {
                 let known = written.clone().filter(|written| is_newer(written, &seen)).unwrap_or(seen);
                 let facts = Facts::gather().await;
-                let survey = surveyor.survey(self.flags, &facts, claimed).await;
+                let preflight_facts = collector.preflight_facts(self.flags, &facts, claimed).await;
                 // No DNS lookup here: a transient failure would flap the status.
                 let endpoint = known.spec.claim.as_ref().and_then(|claim| claim.endpoint.parse().ok());
-                let report = report(self.flags, facts, survey, endpoint, answer, held);
+                let report = report(self.flags, facts, preflight_facts, endpoint, status, held);
                 if known.status.report != report {
                     match self.write(&report).await {
                         Ok(host) => (written, backoff) = (Some(Arc::new(host)), Backoff::for_requests()),
                         Err(error) => {
                             tracing::warn!("cannot write this host's status: {}", describe(&error));
-                            look_again = Instant::now() + backoff.next_delay();
+                            next_check = Instant::now() + backoff.next_delay();
                         }
                     }
                 }
             }
             tokio::select! {
-                Ok(()) = assignment.changed() => {}
+                Ok(()) = watched.changed() => {}
                 Ok(()) = progress.changed() => {}
                 Ok(()) = handover.changed() => {}
-                () = sleep_until(look_again) => written = None,
+                () = sleep_until(next_check) => written = None,
             }
         }
     }
@@ -228,9 +219,9 @@ fn is_newer(host: &ByoHost, than: &ByoHost) -> bool {
 pub fn report(
     flags: &Flags,
     facts: Facts,
-    survey: Survey,
+    preflight_facts: PreflightFacts,
     endpoint: Option<IpAddr>,
-    progress: Progress,
+    progress: WorkerStatus,
     handover: Option<HeldHandover>,
 ) -> Report {
     let endpoint = endpoint.map_or(progress.endpoint, |address| vec![address]);
@@ -259,7 +250,7 @@ pub fn report(
             labels: flags.labels(),
             skip_installation: flags.skip_installation,
             machine_id: facts.machine_id.unwrap_or_default(),
-            preflight: Some(survey),
+            preflight: Some(preflight_facts),
             node_ips: network.pinned.iter().map(IpAddr::to_string).collect(),
             handover,
         }),

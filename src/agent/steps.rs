@@ -13,12 +13,12 @@ use super::{
     host::{
         FileLedger, ProxyBypass, Runner, StepFailure,
         disk::write_private,
-        node::{self, Baseline, KUBELET_CONF, RebootRequired},
+        node::{self, KUBELET_CONF, PreClaimState, RebootRequired},
     },
     install::Installation,
     journal::{Journal, Record, unwritable},
     legacy,
-    plan::{self, Found},
+    plan::{self, NodeState},
 };
 use crate::{
     api::{
@@ -82,7 +82,7 @@ impl Steps {
         let reboot_required = RebootRequired::new(&flags.state_dir);
         reboot_required.tidy();
         let steps = Self { journal, runner, reboot_required, download_path: flags.download_path.clone(), observer };
-        if let Err(error) = Bootstrap::new(&steps.folder()).notice_reboot() {
+        if let Err(error) = Bootstrap::new(&steps.directory()).notice_reboot() {
             tracing::warn!(%error, "cannot tell whether a bootstrap command has rebooted the host");
         }
         steps
@@ -93,18 +93,18 @@ impl Steps {
         self.runner.proxy_bypass = bypass;
     }
 
-    /// The folder into which the built-in installer has put this claim's programs.
+    /// The directory into which the built-in installer has put this claim's binaries.
     pub fn installed_bin_dir(journal: &Journal) -> Option<PathBuf> {
-        let folder = journal.folder(&journal.entries().claim.as_ref()?.holder.id);
-        Installation::new(&folder, &Runner::new(&folder)).bin_dir()
+        let directory = journal.directory(&journal.entries().claim.as_ref()?.holder.id);
+        Installation::new(&directory, &Runner::new(&directory)).bin_dir()
     }
 
     fn record(&self) -> Option<&Record> {
         self.journal.entries().claim.as_ref()
     }
 
-    fn folder(&self) -> PathBuf {
-        self.journal.folder(self.record().map_or("none", |record| &record.holder.id))
+    fn directory(&self) -> PathBuf {
+        self.journal.directory(self.record().map_or("none", |record| &record.holder.id))
     }
 
     fn at(&self, step: &str) {
@@ -119,35 +119,35 @@ impl Steps {
 
     /// Whether a restart has cut the bootstrap short of kubeadm's success, other than a reboot by one of its commands.
     pub fn bootstrap_was_interrupted(&self) -> bool {
-        let bootstrap = Bootstrap::new(&self.folder());
+        let bootstrap = Bootstrap::new(&self.directory());
         self.record().is_some_and(|record| record.stage == Stage::Bootstrapping)
             && !bootstrap.kubeadm_succeeded()
             && !bootstrap.is_paused()
     }
 
-    pub fn found(&self, claim: Option<&Claim>) -> Found {
+    pub fn node_state(&self, claim: Option<&Claim>) -> NodeState {
         let made_by = |claim: &Claim| {
-            let bootstrap = Bootstrap::new(&self.journal.folder(&claim.holder.id));
+            let bootstrap = Bootstrap::new(&self.journal.directory(&claim.holder.id));
             (bootstrap.has_record() && bootstrap.kubeadm_succeeded())
                 // v0.5.0's agent kept no record, and may have been stopped before it could report.
                 || ((claim.bootstrapped || Path::new(node::SENTINEL).exists())
                     && [KUBELET_CONF, ADMIN_CONF].iter().any(|path| points_at(path.as_ref(), &claim.endpoint)))
         };
         match claim {
-            _ if !node::is_node() => Found::NoNode,
-            Some(claim) if made_by(claim) => Found::NodeOfClaim,
-            _ => Found::OtherNode,
+            _ if !node::is_node() => NodeState::NoNode,
+            Some(claim) if made_by(claim) => NodeState::NodeOfClaim,
+            _ => NodeState::OtherNode,
         }
     }
 
     /// `stored_script` is the uninstall script that a v0.5.0 agent left in the ByoHost.
-    pub async fn carry(&mut self, claim: &Claim, stage: Stage, stored_script: Option<&str>) -> Result<(), Problem> {
-        let path = self.journal.folder(&claim.holder.id).join(UNINSTALL_SCRIPT);
+    pub async fn accept(&mut self, claim: &Claim, stage: Stage, stored_script: Option<&str>) -> Result<(), Problem> {
+        let path = self.journal.directory(&claim.holder.id).join(UNINSTALL_SCRIPT);
         if let Some(script) = stored_script.filter(|_| !path.exists()) {
             write_private(&path, self.fill(script).as_bytes()).map_err(|error| unwritable(&path, &error))?;
         }
         if stage == Stage::Accepted {
-            Baseline::record(&self.runner, &self.journal.folder(&claim.holder.id))
+            PreClaimState::record(&self.runner, &self.journal.directory(&claim.holder.id))
                 .await
                 .map_err(failed(Reason::AgentFailed, RESET_REMEDY))?;
         }
@@ -157,12 +157,12 @@ impl Steps {
     pub async fn install(&mut self, install: &str, uninstall: &str) -> Result<(), Problem> {
         let [install, uninstall] = [install, uninstall].map(|script| self.fill(script));
         // Kept first, so that half an installation is undone too, even once its Secret is gone.
-        let path = self.folder().join(UNINSTALL_SCRIPT);
+        let path = self.directory().join(UNINSTALL_SCRIPT);
         write_private(&path, uninstall.as_bytes()).map_err(|error| unwritable(&path, &error))?;
         self.change(|record| record.stage = Stage::Installing)?;
         self.at("the install script");
         let installed = self.runner.run_script("the install script", &install, SCRIPT_TIMEOUT).await;
-        let installed = installed.and_then(|()| node::remove_new_cni_config(&self.folder()));
+        let installed = installed.and_then(|()| node::remove_new_cni_config(&self.directory()));
         installed.map_err(failed(Reason::K8sComponentsInstallationFailed, INSTALL_REMEDY))?;
         self.change(|record| record.reach(Stage::Installed))
     }
@@ -172,7 +172,7 @@ impl Steps {
         const REASON: Reason = Reason::K8sComponentsInstallationFailed;
         let plan = Plan::parse(plan).map_err(|error| Problem::new(REASON, error.to_string()))?;
         self.change(|record| record.stage = Stage::Installing)?;
-        let installation = Installation::new(&self.folder(), &self.runner);
+        let installation = Installation::new(&self.directory(), &self.runner);
         let installed = installation.install(&plan, Path::new(&self.download_path), &|step| self.at(step)).await;
         installed
             .map_err(|error| Problem::new(REASON, format!("{}\n{INSTALL_REMEDY}", error.to_string().trim_end())))?;
@@ -191,9 +191,9 @@ impl Steps {
         self.change(|record| {
             (record.stage, record.needs_reset, record.endpoint_addresses) = (Stage::Bootstrapping, true, endpoint);
         })?;
-        let folder = self.folder();
-        let bootstrap = Bootstrap::new(&folder);
-        match bootstrap.start(config, &self.runner, &FileLedger::new(&folder), &|step| self.at(step)).await {
+        let directory = self.directory();
+        let bootstrap = Bootstrap::new(&directory);
+        match bootstrap.start(config, &self.runner, &FileLedger::new(&directory), &|step| self.at(step)).await {
             Ok(()) => self.provisioned(),
             Err(failure) => {
                 if bootstrap.kubeadm_succeeded() {
@@ -205,12 +205,12 @@ impl Steps {
     }
 
     pub async fn recover(&mut self) -> Result<(), Problem> {
-        let folder = self.folder();
-        let bootstrap = Bootstrap::new(&folder);
+        let directory = self.directory();
+        let bootstrap = Bootstrap::new(&directory);
         if let Some(command) = bootstrap.interrupted_join() {
             self.at("asking the cluster whether kubeadm join had finished");
             let has_joined = node::has_joined(&system_hostname()).await;
-            bootstrap.settle_join(command, has_joined).map_err(|error| unwritable(&folder, &error))?;
+            bootstrap.settle_join(command, has_joined).map_err(|error| unwritable(&directory, &error))?;
         }
         if bootstrap.kubeadm_succeeded() {
             return self.change(|record| record.reach(Stage::Finishing));
@@ -219,12 +219,12 @@ impl Steps {
             return self.change(|record| record.stage = Stage::Installed);
         }
         self.reset().await?;
-        bootstrap.forget().map_err(|error| unwritable(&folder, &error))?;
+        bootstrap.forget().map_err(|error| unwritable(&directory, &error))?;
         self.change(|record| (record.stage, record.resets) = (Stage::Installed, record.resets.saturating_add(1)))
     }
 
     pub async fn finish(&mut self) -> Result<(), Problem> {
-        let bootstrap = Bootstrap::new(&self.folder());
+        let bootstrap = Bootstrap::new(&self.directory());
         if bootstrap.has_record() && bootstrap.kubeadm_succeeded() {
             let resumed = bootstrap.resume(&self.runner, &|step| self.at(step)).await;
             resumed.map_err(|failure| bootstrap_failed(&bootstrap, failure))?;
@@ -241,16 +241,16 @@ impl Steps {
 
     /// Undoes the bootstrap data: kubeadm's work at most once, then our settings and files.
     async fn reset(&mut self) -> Result<(), Problem> {
-        let folder = self.folder();
+        let directory = self.directory();
         if let Some(record) = self.record().filter(|record| record.needs_reset) {
             self.at("kubeadm reset");
             let endpoint = Some(record.endpoint.as_str()).filter(|endpoint| !endpoint.is_empty());
-            let reset = node::reset(&self.runner, &folder, endpoint, &self.reboot_required).await;
+            let reset = node::reset(&self.runner, &directory, endpoint, &self.reboot_required).await;
             reset.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
             self.change(|record| record.needs_reset = false)?;
         }
-        Changes::new(&folder, &self.runner).undo().await.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
-        FileLedger::new(&folder).undo().map_err(failed(Reason::ResetFailed, RESET_REMEDY))
+        Changes::new(&directory, &self.runner).undo().await.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
+        FileLedger::new(&directory).undo().map_err(failed(Reason::ResetFailed, RESET_REMEDY))
     }
 
     /// Undoes the whole claim. `stored_script` is what a v0.5.0 agent left in the ByoHost.
@@ -261,8 +261,8 @@ impl Steps {
         }
         self.reset().await?;
 
-        let folder = self.folder();
-        let script = match fs::read_to_string(folder.join(UNINSTALL_SCRIPT)) {
+        let directory = self.directory();
+        let script = match fs::read_to_string(directory.join(UNINSTALL_SCRIPT)) {
             _ if skip_uninstall => None,
             Ok(script) => Some(script),
             Err(error) if error.kind() == io::ErrorKind::NotFound => stored_script.map(|script| self.fill(script)),
@@ -282,13 +282,13 @@ impl Steps {
             uninstalled.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
         }
         if !skip_uninstall {
-            let undone = Installation::new(&folder, &self.runner).undo(&|step| self.at(step)).await;
+            let undone = Installation::new(&directory, &self.runner).undo(&|step| self.at(step)).await;
             undone.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
         }
-        node::restore_network_sysctls(&folder).map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
-        // The folder may hold bootstrap data, so it goes before the host counts as clean.
-        match fs::remove_dir_all(&folder) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unwritable(&folder, &error)),
+        node::restore_network_sysctls(&directory).map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
+        // The directory may hold bootstrap data, so it goes before the host counts as clean.
+        match fs::remove_dir_all(&directory) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unwritable(&directory, &error)),
             _ => {}
         }
         self.journal.change(|entries| (entries.claim, entries.released) = (None, record.holder.id))

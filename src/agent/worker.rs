@@ -1,27 +1,28 @@
-//! The claim's state machine: looks, takes the next step, says how it went, and retries with growing delays.
+//! The claim's state machine: inspects the host, runs the next step, reports it, and retries with backoff.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
-use kube::{Api, Client};
+use kube::Api;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, sleep_until},
 };
 
 use super::{
+    channels::{WatchedHost, WorkerStatus},
     cloud_config::{CloudConfig, InstanceData},
     flags::{Flags, system_hostname},
     host::{Facts, NodeNetwork, ProxyBypass, node},
     journal::{Journal, Record},
     metrics,
-    plan::{self, Found, Step},
+    plan::{self, NodeState, Step},
     steps::Steps,
 };
 use crate::{
     api::{
         Object, Reference,
-        host::{ByoHost, Carried, Claim, Problem, Release, Stage},
+        host::{ByoHost, Claim, ClaimStatus, Problem, Release, Stage},
         installer::{INSTALL_SCRIPT, PLAN, UNINSTALL_SCRIPT},
         names,
         preflight::Check,
@@ -31,53 +32,36 @@ use crate::{
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(5 * 60));
-/// How often an idle agent looks whether someone has made, or unmade, a node by hand.
-const LOOK_AROUND: Duration = Duration::from_secs(5);
-/// The grant of a Secret may arrive a moment after its name.
-const SECRET_PATIENCE: Duration = Duration::from_secs(5);
-
-/// The ByoHost as last seen, and a client of the cluster that has it.
-#[derive(Clone)]
-pub struct Assignment {
-    pub host: Arc<ByoHost>,
-    pub client: Client,
-}
-
-/// The agent's answer to the manager.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Progress {
-    pub carries: Option<Carried>,
-    pub released: String,
-    pub obstacle: Option<Problem>,
-    /// What the carried claim's endpoint resolved to. It is not part of the answer, but tells the virtual IP.
-    pub endpoint: Vec<IpAddr>,
-}
+/// How often an idle agent checks whether someone has run kubeadm by hand.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// The host's Role may allow a Secret a moment after the ByoHost names it.
+const SECRET_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Worker {
     flags: Arc<Flags>,
     steps: Steps,
-    assignment: watch::Receiver<Option<Assignment>>,
-    progress: watch::Sender<Option<Progress>>,
+    watched: watch::Receiver<Option<WatchedHost>>,
+    progress: watch::Sender<Option<WorkerStatus>>,
 }
 
-fn carried(record: &Record, step: &str) -> Carried {
+fn claim_status(record: &Record, step: &str) -> ClaimStatus {
     let (holder, failure) = (record.holder.clone(), record.reported_failure());
-    Carried { holder, stage: record.stage, step: step.into(), failure, resets: record.resets }
+    ClaimStatus { holder, stage: record.stage, step: step.into(), failure, resets: record.resets }
 }
 
 fn endpoint_of(record: Option<&Record>) -> Vec<IpAddr> {
     record.map(|record| record.endpoint_addresses.clone()).unwrap_or_default()
 }
 
-fn publish(progress: &watch::Sender<Option<Progress>>, new: Progress) {
+fn publish(progress: &watch::Sender<Option<WorkerStatus>>, new: WorkerStatus) {
     metrics::progress(&new);
     progress.send_if_modified(|old| old.replace(new.clone()) != Some(new));
 }
 
 pub async fn run(
     flags: Arc<Flags>,
-    assignment: watch::Receiver<Option<Assignment>>,
-    progress: watch::Sender<Option<Progress>>,
+    watched: watch::Receiver<Option<WatchedHost>>,
+    progress: watch::Sender<Option<WorkerStatus>>,
 ) {
     let journal = loop {
         match Journal::open(&flags.state_dir) {
@@ -86,19 +70,19 @@ pub async fn run(
                 if progress.borrow().is_none() {
                     tracing::error!("{}", problem.message);
                 }
-                publish(&progress, Progress { obstacle: Some(problem), ..Progress::default() });
-                sleep(LOOK_AROUND).await;
+                publish(&progress, WorkerStatus { obstacle: Some(problem), ..WorkerStatus::default() });
+                sleep(POLL_INTERVAL).await;
             }
         }
     };
     let sender = progress.clone();
     let observer = move |record: Option<&Record>, step: &str| {
         let released = sender.borrow().as_ref().map(|progress| progress.released.clone()).unwrap_or_default();
-        let carries = record.map(|record| carried(record, step));
-        publish(&sender, Progress { carries, released, obstacle: None, endpoint: endpoint_of(record) });
+        let carries = record.map(|record| claim_status(record, step));
+        publish(&sender, WorkerStatus { carries, released, obstacle: None, endpoint: endpoint_of(record) });
     };
     let steps = Steps::new(&flags, journal, Box::new(observer)).await;
-    Worker { flags, steps, assignment, progress }.work().await;
+    Worker { flags, steps, watched, progress }.work().await;
 }
 
 impl Worker {
@@ -109,30 +93,30 @@ impl Worker {
             self.fail(&mut retry, Step::Bootstrap, problem);
         }
         loop {
-            let assignment = self.assignment.borrow_and_update().clone();
-            let spec = assignment.as_ref().map(|assignment| &assignment.host.spec);
+            let watched = self.watched.borrow_and_update().clone();
+            let spec = watched.as_ref().map(|watched| &watched.host.spec);
             let claim = spec.and_then(|spec| spec.claim.as_ref());
-            let found = self.steps.found(claim);
-            let step = plan::next(self.steps.journal.entries(), spec, found, self.flags.skip_installation);
+            let node_state = self.steps.node_state(claim);
+            let step = plan::next(self.steps.journal.entries(), spec, node_state, self.flags.skip_installation);
             if let Some(spec) = spec {
                 retry.start_over_if_new(spec.claim.as_ref());
             }
-            self.report(&step, found, retry.obstacle.clone());
+            self.report(&step, node_state, retry.obstacle.clone());
 
             let due = retry.not_before(&step);
             if matches!(step, Step::Wait | Step::Refuse(_)) || due.is_some() {
-                let look_again = due.into_iter().fold(Instant::now() + LOOK_AROUND, Instant::min);
+                let next_check = due.into_iter().fold(Instant::now() + POLL_INTERVAL, Instant::min);
                 tokio::select! {
-                    Ok(()) = self.assignment.changed() => {}
-                    () = sleep_until(look_again) => {}
+                    Ok(()) = self.watched.changed() => {}
+                    () = sleep_until(next_check) => {}
                 }
                 continue;
             }
 
             tracing::info!(claim = claim.map(|claim| claim.holder.id.as_str()), "step: {step:?}");
-            let superseded = superseded(self.assignment.clone(), assignment.clone(), step.clone());
+            let superseded = superseded(self.watched.clone(), watched.clone(), step.clone());
             let outcome = tokio::select! {
-                outcome = metrics::timed(&step, self.perform(&step, assignment.as_ref())) => outcome,
+                outcome = metrics::timed(&step, self.perform(&step, watched.as_ref())) => outcome,
                 () = superseded => Ok(()),
             };
             retry.obstacle = None;
@@ -159,55 +143,57 @@ impl Worker {
         self.steps.bootstrap_was_interrupted().then(|| Problem::new(Reason::CloudInitExecutionFailed, message))
     }
 
-    fn report(&self, step: &Step, found: Found, failure_without_claim: Option<Problem>) {
+    fn report(&self, step: &Step, node_state: NodeState, failure_without_claim: Option<Problem>) {
         let entries = self.steps.journal.entries();
         let carries = entries.claim.as_ref().map(|record| {
-            let lost = record.stage == Stage::Provisioned && record.was_node && found == Found::NoNode;
-            Carried { failure: lost.then(plan::node_lost).or(record.reported_failure()), ..carried(record, "") }
+            let lost = record.stage == Stage::Provisioned && record.was_node && node_state == NodeState::NoNode;
+            ClaimStatus {
+                failure: lost.then(plan::node_lost).or(record.reported_failure()),
+                ..claim_status(record, "")
+            }
         });
         let obstacle = match step {
             Step::Refuse(problem) => Some(problem.clone()),
             // The manager frees the host on this very report.
-            Step::Wait if carries.is_none() && found != Found::NoNode => Some(plan::foreign_node()),
+            Step::Wait if carries.is_none() && node_state != NodeState::NoNode => Some(plan::foreign_node()),
             _ => failure_without_claim,
         };
         let (released, endpoint) = (entries.released.clone(), endpoint_of(entries.claim.as_ref()));
-        publish(&self.progress, Progress { carries, released, obstacle, endpoint });
+        publish(&self.progress, WorkerStatus { carries, released, obstacle, endpoint });
     }
 
-    async fn perform(&mut self, step: &Step, assignment: Option<&Assignment>) -> Result<(), Problem> {
-        let spec = assignment.map(|assignment| &assignment.host.spec);
-        let asked = assignment.zip(spec.and_then(|spec| spec.claim.as_ref()));
+    async fn perform(&mut self, step: &Step, watched: Option<&WatchedHost>) -> Result<(), Problem> {
+        let spec = watched.map(|watched| &watched.host.spec);
+        let asked = watched.zip(spec.and_then(|spec| spec.claim.as_ref()));
         match (step, asked) {
             (Step::Undo, _) => {
                 let carried_id = self.steps.journal.entries().claim.as_ref().map(|record| &record.holder.id);
                 let ours = asked.filter(|(_, claim)| Some(&claim.holder.id) == carried_id);
                 let skip_uninstall =
                     ours.and_then(|(_, claim)| claim.release.as_ref()).is_some_and(|release| release.skip_uninstall);
-                let stored_script =
-                    ours.and_then(|(assignment, _)| assignment.host.spec.uninstallation_script.as_deref());
+                let stored_script = ours.and_then(|(watched, _)| watched.host.spec.uninstallation_script.as_deref());
                 self.steps.undo(skip_uninstall, stored_script.filter(|_| !self.flags.skip_installation)).await
             }
             (Step::Wait | Step::Refuse(_), _) | (_, None) => Ok(()),
-            (Step::Carry(stage), Some((assignment, claim))) => {
-                let stored_script = assignment.host.spec.uninstallation_script.as_deref();
-                self.steps.carry(claim, *stage, stored_script.filter(|_| !self.flags.skip_installation)).await
+            (Step::Accept(stage), Some((watched, claim))) => {
+                let stored_script = watched.host.spec.uninstallation_script.as_deref();
+                self.steps.accept(claim, *stage, stored_script.filter(|_| !self.flags.skip_installation)).await
             }
-            (Step::Confirm, Some((_, claim))) => {
+            (Step::ConfirmRelease, Some((_, claim))) => {
                 self.steps.journal.change(|entries| entries.released = claim.holder.id.clone())
             }
-            (Step::Install, Some((assignment, claim))) => {
-                self.look_at_network(claim).await;
-                let data = secret(assignment, assignment.host.spec.installation_secret.as_ref()).await?;
+            (Step::Install, Some((watched, claim))) => {
+                self.inspect_network(claim).await;
+                let data = secret(watched, watched.host.spec.installation_secret.as_ref()).await?;
                 match data.get(PLAN) {
                     Some(plan) => self.steps.install_plan(&plan.0).await,
                     None => self.steps.install(&text(&data, INSTALL_SCRIPT), &text(&data, UNINSTALL_SCRIPT)).await,
                 }
             }
-            (Step::Bootstrap, Some((assignment, claim))) => {
-                let data = secret(assignment, assignment.host.spec.bootstrap_secret.as_ref()).await?;
-                let (facts, endpoint) = self.look_at_network(claim).await;
-                let instance = instance_data(&self.flags, &assignment.host, claim, &facts, &endpoint)?;
+            (Step::Bootstrap, Some((watched, claim))) => {
+                let data = secret(watched, watched.host.spec.bootstrap_secret.as_ref()).await?;
+                let (facts, endpoint) = self.inspect_network(claim).await;
+                let instance = instance_data(&self.flags, &watched.host, claim, &facts, &endpoint)?;
                 let value = data.get("value").map(|value| &value.0[..]).unwrap_or_default();
                 let mut config = CloudConfig::parse(value, Some(&text(&data, "format")), &instance)
                     .map_err(|error| Problem::new(Reason::BootstrapDataInvalid, error.to_string()))?;
@@ -216,14 +202,14 @@ impl Worker {
             }
             (Step::Recover, _) => self.steps.recover().await,
             (Step::Finish, Some((_, claim))) => {
-                self.look_at_network(claim).await;
+                self.inspect_network(claim).await;
                 self.steps.finish().await
             }
         }
     }
 
     /// Has the coming step reach the cluster without the proxy. Returns the host's facts and the endpoint's addresses.
-    async fn look_at_network(&mut self, claim: &Claim) -> (Facts, Vec<IpAddr>) {
+    async fn inspect_network(&mut self, claim: &Claim) -> (Facts, Vec<IpAddr>) {
         let (facts, endpoint) = tokio::join!(Facts::gather(), node::resolve_endpoint(Some(&claim.endpoint)));
         self.steps.bypass_proxy(ProxyBypass::new(claim, &system_hostname(), &endpoint, &facts.subnets()));
         (facts, endpoint)
@@ -272,20 +258,20 @@ impl Retry {
 }
 
 /// Ends when a release makes the running step pointless. Dropping a step ends its processes.
-async fn superseded(mut assignments: watch::Receiver<Option<Assignment>>, before: Option<Assignment>, step: Step) {
-    let release_of = |assignment: &Option<Assignment>| {
-        let claim = assignment.as_ref()?.host.spec.claim.as_ref()?;
+async fn superseded(mut watched_hosts: watch::Receiver<Option<WatchedHost>>, before: Option<WatchedHost>, step: Step) {
+    let release_of = |watched: &Option<WatchedHost>| {
+        let claim = watched.as_ref()?.host.spec.claim.as_ref()?;
         Some((claim.holder.id.clone(), claim.release.as_ref().map(|release| release.skip_uninstall)))
     };
-    let overtaken = |now: &Option<Assignment>| match (release_of(&before), release_of(now)) {
+    let overtaken = |now: &Option<WatchedHost>| match (release_of(&before), release_of(now)) {
         (Some((id, was)), Some((same, Some(skip_uninstall)))) if id == same => match step {
             Step::Install | Step::Bootstrap | Step::Finish => true,
             Step::Undo => skip_uninstall && was != Some(true),
-            _ => false,
+            Step::Wait | Step::Refuse(_) | Step::Accept(_) | Step::ConfirmRelease | Step::Recover => false,
         },
         _ => false,
     };
-    if assignments.wait_for(overtaken).await.is_err() {
+    if watched_hosts.wait_for(overtaken).await.is_err() {
         std::future::pending().await
     }
 }
@@ -296,10 +282,10 @@ fn text(data: &SecretData, key: &str) -> String {
     data.get(key).map(|value| String::from_utf8_lossy(&value.0).into_owned()).unwrap_or_default()
 }
 
-async fn secret(assignment: &Assignment, reference: Option<&Reference>) -> Result<SecretData, Problem> {
+async fn secret(watched: &WatchedHost, reference: Option<&Reference>) -> Result<SecretData, Problem> {
     let reference = reference.cloned().unwrap_or_default();
-    let secrets = Api::<Secret>::namespaced(assignment.client.clone(), reference.namespace_or(assignment.host.ns()));
-    let give_up = Instant::now() + SECRET_PATIENCE;
+    let secrets = Api::<Secret>::namespaced(watched.client.clone(), reference.namespace_or(watched.host.ns()));
+    let give_up = Instant::now() + SECRET_TIMEOUT;
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
     loop {
         match secrets.get(&reference.name).await {

@@ -1,4 +1,4 @@
-//! BootstrapKubeconfig: a short-lived token with which hosts enrol.
+//! BootstrapKubeconfig: a short-lived token with which hosts enroll.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -7,25 +7,32 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Object, condition::Condition, host::MAX_AGENT_LABELS, kind::kind, names, unset};
+use super::{
+    Object,
+    condition::{Condition, impl_conditions},
+    host::MAX_AGENT_LABELS,
+    kind::kind,
+    names, unset,
+};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(30 * 60);
-/// The record of uses must fit an annotation.
+/// The used-by annotation has an entry for each use, and annotations are limited to 256 KiB.
 pub const MAX_USES: i32 = 10_000;
 
 kind! {
-    /// A kubeconfig with a short-lived token that enrols hosts in this namespace. Deleting it revokes
+    /// A kubeconfig with a short-lived token that enrolls hosts in this namespace. Deleting it revokes
     /// the token.
     BootstrapKubeconfig, "bootstrapkubeconfigs", TokenSpec, TokenStatus
 }
+impl_conditions!(BootstrapKubeconfig);
 
-/// The management cluster, as hosts see it.
+/// How hosts reach the management cluster, and which hosts the token admits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub struct TokenSpec {
     /// The API server, as `https://host:port`.
     pub apiserver: String,
-    /// The certificates of the API server's authority: PEM, encoded in base64.
+    /// The API server's CA certificates: PEM, encoded in base64.
     pub certificate_authority_data: String,
     /// Makes hosts trust any server at that address. Whoever answers there gets root on them.
     #[serde(default, skip_serializing_if = "unset")]
@@ -49,7 +56,7 @@ pub struct TokenSpec {
     pub host_labels: BTreeMap<String, String>,
 }
 
-/// The token.
+/// The observed state of the BootstrapKubeconfig.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TokenStatus {
@@ -69,7 +76,7 @@ pub struct TokenStatus {
 }
 
 impl BootstrapKubeconfig {
-    /// Whom it has admitted. That is kept in its metadata, so a lost status gives no use back.
+    /// The digests of the hosts that it has admitted. They are in an annotation, so a lost status does not reset the count.
     pub fn users(&self) -> Vec<&str> {
         self.annotation(names::USED_BY).unwrap_or_default().split_whitespace().collect()
     }
@@ -84,7 +91,7 @@ impl TokenSpec {
         self.ttl_seconds.map_or(DEFAULT_LIFETIME, |seconds| Duration::from_secs(seconds.unsigned_abs().into()))
     }
 
-    /// The authority's data without the line breaks that `base64` puts in.
+    /// `certificate-authority-data` without the line breaks that `base64` puts in.
     pub fn authority(&self) -> String {
         self.certificate_authority_data.split_whitespace().collect()
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Initialization,
-    condition::Condition,
+    condition::{Condition, impl_conditions},
     kind::{TemplateSpec, kind},
     names,
     selector::{LABEL_KEY, LABEL_VALUE},
@@ -13,20 +13,21 @@ use super::{
 };
 
 pub const DEFAULT_PORT: i32 = 6443;
-/// Cluster API takes no more.
+/// The limit in Cluster API's contract.
 pub const MAX_FAILURE_DOMAINS: usize = 100;
 
 kind! {
     /// The infrastructure of a Cluster API Cluster: the endpoint of its control plane.
     ByoCluster, "byoclusters", ClusterSpec, ClusterStatus
 }
+impl_conditions!(ByoCluster);
 
 kind! {
     /// A template from which a ClusterClass makes ByoClusters.
     ByoClusterTemplate, "byoclustertemplates", TemplateSpec<ClusterSpec>
 }
 
-/// Where the cluster is reached, and how it is spread.
+/// The cluster's control-plane endpoint and failure domains.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterSpec {
@@ -36,16 +37,16 @@ pub struct ClusterSpec {
     /// Copied to an annotation of each claimed host, for third-party installers.
     #[serde(skip_serializing_if = "unset")]
     pub bundle_lookup_base_registry: String,
-    /// The mirror of this cluster's K8sInstallerConfigs that name no mirror or bundle. Unlike them, a ClusterClass can
-    /// set it.
+    /// The default for spec.mirror in this cluster's K8sInstallerConfigs that set neither mirror nor bundleRepo. A
+    /// ClusterClass can patch this field, but not those.
     #[serde(skip_serializing_if = "unset")]
     pub installer_mirror: String,
     /// The label of a host that names its failure domain. By default topology.kubernetes.io/zone.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(regex(pattern = LABEL_KEY))]
     pub failure_domain_label: String,
-    /// Holds the control plane to these failure domains: each of its machines waits for a host in the one that it was
-    /// given. By default it is spread over all domains, as far as their hosts allow.
+    /// Restricts the control plane to these failure domains: each of its Machines waits for a host in its own
+    /// spec.failureDomain. By default the control plane is spread over all domains that have free hosts.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = MAX_FAILURE_DOMAINS), inner(regex(pattern = LABEL_VALUE)))]
     pub control_plane_failure_domains: Vec<String>,
@@ -56,7 +57,7 @@ pub struct ClusterSpec {
 }
 
 impl ClusterSpec {
-    pub fn zone_label(&self) -> &str {
+    pub fn failure_domain_label_key(&self) -> &str {
         if self.failure_domain_label.is_empty() { names::ZONE } else { &self.failure_domain_label }
     }
 }
@@ -73,7 +74,7 @@ pub struct Endpoint {
     pub port: i32,
 }
 
-/// What is known of the cluster.
+/// The observed state of the ByoCluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterStatus {
@@ -86,7 +87,7 @@ pub struct ClusterStatus {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(schema_with = "any_shape")]
     pub failure_domains: serde_json::Value,
-    /// Ready says what the cluster waits for.
+    /// The conditions Ready and Paused. Ready says what the cluster is waiting for.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use kube::core::{DynamicResourceScope, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use super::{Object, cluster::Endpoint, cluster_network::ClusterNetwork, names, unset};
+use super::{Object, cluster::Endpoint, cluster_network::ClusterNetwork, condition::ConditionStatus, names, unset};
 
 pub const GROUP: &str = "cluster.x-k8s.io";
 const PRE_DRAIN_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
@@ -24,6 +24,21 @@ impl CoreVersion {
             Self::V1beta1 => "v1beta1",
             Self::V1beta2 => "v1beta2",
         }
+    }
+}
+
+/// The value of `--watch-filter`, which divides objects among managers by their watch-filter label.
+#[derive(Clone, Debug, Default)]
+pub struct WatchFilter(pub Option<String>);
+
+impl WatchFilter {
+    pub fn matches(&self, object: &impl Object) -> bool {
+        self.0.as_deref().is_none_or(|value| object.label(names::WATCH_FILTER) == Some(value))
+    }
+
+    /// The label for objects that this manager creates.
+    pub fn label(&self) -> Option<(String, String)> {
+        self.0.clone().map(|value| (names::WATCH_FILTER.into(), value))
     }
 }
 
@@ -83,7 +98,7 @@ pub struct Named {
 #[serde(default)]
 pub struct CoreCondition {
     pub r#type: String,
-    pub status: String,
+    pub status: ConditionStatus,
     pub reason: String,
     #[serde(skip_serializing_if = "unset")]
     pub message: String,
@@ -142,12 +157,12 @@ pub struct MachineStatus {
 
 impl CoreCondition {
     fn says_control_plane_initialized(&self) -> bool {
-        self.r#type == "ControlPlaneInitialized" && self.status == "True"
+        self.r#type == "ControlPlaneInitialized" && self.status == ConditionStatus::True
     }
 
     fn says_hooks_are_past(&self) -> bool {
         (self.r#type == "Deleting" && self.reason == "WaitingForInfrastructureDeletion")
-            || (self.r#type == "PreTerminateDeleteHookSucceeded" && self.status == "True")
+            || (self.r#type == "PreTerminateDeleteHookSucceeded" && self.status == ConditionStatus::True)
     }
 }
 
@@ -169,9 +184,10 @@ impl Cluster {
     }
 
     /// Drops all that the methods above do not read.
-    pub fn trim(&mut self) {
+    pub fn trimmed(mut self) -> Self {
         self.metadata = bare(&mut self.metadata);
         self.status.conditions.retain(CoreCondition::says_control_plane_initialized);
+        self
     }
 }
 
@@ -195,7 +211,7 @@ impl Machine {
     }
 
     /// Drops all that the manager does not read.
-    pub fn trim(&mut self) {
+    pub fn trimmed(mut self) -> Self {
         let wanted = |key: &String, _: &mut String| {
             [names::PAUSED, names::DELETE_FOR_MOVE, names::CONTROL_PLANE].contains(&key.as_str())
                 || key.starts_with(PRE_DRAIN_HOOK)
@@ -209,6 +225,7 @@ impl Machine {
         self.metadata = ObjectMeta { labels, annotations, ..bare(&mut self.metadata) };
         self.spec.provider_id = String::new();
         self.status.conditions.retain(CoreCondition::says_hooks_are_past);
+        self
     }
 }
 
@@ -242,10 +259,9 @@ mod tests {
         let hook = format!("{PRE_DRAIN_HOOK}/backup");
         let machine = |reason: &str| {
             let status = json!({"conditions": [{"type": "Deleting", "status": "True", "reason": reason}]});
-            let mut machine: Machine =
+            let machine: Machine =
                 from_value(json!({"metadata": {"annotations": {&hook: ""}}, "status": status})).unwrap();
-            machine.trim();
-            machine
+            machine.trimmed()
         };
         assert_eq!(machine("WaitingForPreDrainHook").pending_hooks(), [&hook]);
         assert!(machine("WaitingForInfrastructureDeletion").pending_hooks().is_empty());

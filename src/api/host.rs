@@ -1,4 +1,4 @@
-//! ByoHost. The manager asks in `spec.claim`; the agent answers in `status.agent`.
+//! ByoHost. The manager writes `spec.claim`, and the agent reports its progress in `status.agent`.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -9,30 +9,30 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Object, Reference,
-    condition::{self, Condition},
+    condition::{Condition, impl_conditions},
     kind::kind,
-    legacy,
     machine::CommandFailurePolicy,
     names,
-    preflight::Survey,
+    preflight::PreflightFacts,
     quantity::Resources,
     reason::Reason,
     unset,
 };
 
 kind! {
-    /// A Linux host that can become a Kubernetes node. It is named by its whole hostname in lower case.
+    /// A Linux host that can become a Kubernetes node. Its name is the full hostname in lower case.
     ByoHost, "byohosts", HostSpec, HostStatus
 }
+impl_conditions!(ByoHost);
 
-/// What is asked of the host.
+/// The desired state of the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct HostSpec {
     /// The machine that holds this host. Written by the manager.
     #[serde(skip_serializing_if = "unset")]
     pub claim: Option<Claim>,
-    /// The key that the host's agent proves itself with. Written by the manager when the agent enrols.
+    /// The key with which the host's agent authenticates. Written by the manager when the agent enrolls.
     #[serde(skip_serializing_if = "unset")]
     pub identity: Option<Identity>,
     /// Cordons the host: no new machine claims it. A machine that holds it keeps it.
@@ -49,7 +49,7 @@ pub struct HostSpec {
     pub uninstallation_script: Option<String>,
 }
 
-/// A machine's hold on a host.
+/// The binding of a host to one ByoMachine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Claim {
@@ -97,11 +97,15 @@ impl Claim {
     }
 }
 
-/// Which claim, and for whom. Names only, since UIDs do not survive a move.
+pub fn new_claim_id() -> String {
+    std::iter::repeat_with(|| fastrand::digit(36)).take(20).collect()
+}
+
+/// The ID of a claim and the objects that hold it. They are given by name, since UIDs change in a move.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Holder {
-    /// A random id that tells this claim from every other.
+    /// A random ID that is unique to this claim.
     #[schemars(regex(pattern = r"^[a-z0-9]{6,64}$"))]
     pub id: String,
     /// The name of the ByoMachine.
@@ -122,12 +126,12 @@ pub struct Release {
     /// When the release was requested. A new time makes the agent try again at once.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub requested_at: Time,
-    /// Leaves out the installer's uninstall script, for one that can never succeed.
+    /// Skips the installer's uninstall script, for one that can never succeed.
     #[serde(default, skip_serializing_if = "unset")]
     pub skip_uninstall: bool,
 }
 
-/// Who may speak for a host.
+/// The identity of a host's agent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Identity {
@@ -143,15 +147,17 @@ pub struct Identity {
     pub legacy_installs: bool,
 }
 
-/// What is known of the host. All of it can be rebuilt from specs and from the host's disk.
+/// The observed state of the host. All of it can be rebuilt from specs and from the host's disk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct HostStatus {
-    /// Where the host is in its life: Pending, Available, Provisioning, Provisioned, Failed, Releasing, Quarantined
+    /// A summary of the host's state: Pending, Available, Provisioning, Provisioned, Failed, Releasing, Quarantined
     /// or Orphaned.
-    #[serde(skip_serializing_if = "unset")]
-    pub phase: String,
-    /// Ready says what the host waits for or what failed. Online and Cordoned stand beside the phase.
+    #[serde(skip_serializing_if = "unset", deserialize_with = "known_phase")]
+    #[schemars(with = "String")]
+    pub phase: Option<Phase>,
+    /// Ready says what the host is waiting for, or what failed. Online, Cordoned and PreflightPassed are independent
+    /// of the phase.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
     /// The ByoMachine that holds the host, derived from spec.claim.
@@ -161,7 +167,36 @@ pub struct HostStatus {
     pub report: Report,
 }
 
-/// A host that writes what we cannot decode must not thereby make its ByoHost unreadable, and so unreleasable.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::VariantArray,
+    strum::IntoStaticStr,
+)]
+pub enum Phase {
+    Pending,
+    Available,
+    Provisioning,
+    Provisioned,
+    Failed,
+    Releasing,
+    Quarantined,
+    Orphaned,
+}
+
+/// A phase that a later release has added must not make the ByoHost unreadable.
+fn known_phase<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Phase>, D::Error> {
+    Ok(serde_json::from_value(Deserialize::deserialize(deserializer)?).ok())
+}
+
+/// An agent that writes what we cannot decode must not make its ByoHost unreadable, which would block its release.
 fn report_or_none<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Report, D::Error> {
     Ok(Report::deserialize(deserializer).unwrap_or_default())
 }
@@ -182,7 +217,7 @@ pub struct Report {
     /// The agent's version.
     #[serde(skip_serializing_if = "unset")]
     pub agent_version: String,
-    /// What the agent finds on the host's disk and in its own flags.
+    /// The agent's progress with the claim, its flags, and the facts for the preflight checks.
     #[serde(skip_serializing_if = "unset")]
     pub agent: Option<AgentState>,
 }
@@ -225,13 +260,13 @@ pub struct Interface {
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-map-type" = "atomic"))]
 pub struct AgentState {
-    /// The claim that the host carries on its disk, if any.
+    /// The claim that is recorded in the agent's journal on the host, if any, and its progress.
     #[serde(skip_serializing_if = "unset")]
-    pub carries: Option<Carried>,
-    /// The id of a claim whose release the agent has seen, and of which nothing is left on the host.
+    pub carries: Option<ClaimStatus>,
+    /// The ID of the last claim whose release the agent has completed.
     #[serde(skip_serializing_if = "unset")]
     pub released: String,
-    /// What keeps the host from taking up a claim.
+    /// Why the agent cannot accept a claim.
     #[serde(skip_serializing_if = "unset")]
     pub obstacle: Option<Problem>,
     /// The agent's --label flags. The manager copies them to the host's labels, never over an operator's.
@@ -241,16 +276,16 @@ pub struct AgentState {
     /// Whether the agent runs with --skip-installation.
     #[serde(skip_serializing_if = "unset")]
     pub skip_installation: bool,
-    /// The content of /etc/machine-id, by which a Node with another name is recognised.
+    /// The content of /etc/machine-id, by which a Node with another name is recognized.
     #[serde(rename = "machineID", skip_serializing_if = "unset")]
     pub machine_id: String,
     /// The facts from which the condition PreflightPassed is derived.
     #[serde(skip_serializing_if = "unset")]
-    pub preflight: Option<Survey>,
+    pub preflight: Option<PreflightFacts>,
     /// The addresses that the agent picked for the node, when they are not simply the default route's.
     #[serde(rename = "nodeIPs", skip_serializing_if = "unset")]
     pub node_ips: Vec<String>,
-    /// The handover that the agent holds, by which it follows this ByoHost to another management cluster.
+    /// During a move: the Secret with the target management cluster's bootstrap kubeconfig, once the agent has stored it.
     #[serde(skip_serializing_if = "unset")]
     pub handover: Option<HeldHandover>,
 }
@@ -258,24 +293,24 @@ pub struct AgentState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct HeldHandover {
-    /// The name of the handover's Secret.
+    /// The name of the Secret.
     pub name: String,
-    /// Why the agent could not follow it now.
+    /// Why the agent cannot reach the target management cluster with it.
     #[serde(skip_serializing_if = "unset")]
     pub failure: String,
 }
 
 pub const MAX_AGENT_LABELS: usize = 64;
 
-/// A claim as the agent's journal has it.
+/// The progress of a claim, as recorded in the agent's journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Carried {
+pub struct ClaimStatus {
     #[serde(flatten)]
     pub holder: Holder,
-    /// How far the agent got. Finishing means that kubeadm has succeeded and commands remain.
+    /// The stage that the agent has reached. Finishing means that kubeadm has succeeded and commands remain.
     pub stage: Stage,
-    /// The step that is running, once it has taken a while.
+    /// The step that is running, once it has taken three seconds.
     #[serde(default, skip_serializing_if = "unset")]
     pub step: String,
     /// The last failure, until a retry succeeds.
@@ -286,7 +321,7 @@ pub struct Carried {
     pub resets: i32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
 pub enum Stage {
     Accepted,
     Installing,
@@ -299,13 +334,16 @@ pub enum Stage {
 
 impl Stage {
     pub fn kubeadm_succeeded(self) -> bool {
-        matches!(self, Self::Finishing | Self::Provisioned)
+        match self {
+            Self::Finishing | Self::Provisioned => true,
+            Self::Accepted | Self::Installing | Self::Installed | Self::Bootstrapping | Self::Releasing => false,
+        }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
-    /// The cause, as one word for programs.
+    /// The cause, as one CamelCase word.
     pub reason: String,
     /// The cause and what to do about it.
     pub message: String,
@@ -318,51 +356,37 @@ impl Problem {
 }
 
 impl ByoHost {
+    /// `status.phase`, or an empty string.
+    pub fn phase_name(&self) -> &'static str {
+        self.status.phase.map_or("", Into::into)
+    }
+
     pub fn agent(&self) -> Option<&AgentState> {
-        // Only a forgery could put a report on a Go agent's host.
+        // v0.5.0's agent never writes status.agent, so on its host that would be forged.
         self.status.report.agent.as_ref().filter(|_| self.spec.identity.as_ref().is_none_or(|it| !it.legacy))
     }
 
-    /// Whether an agent of either kind has written this status.
-    pub fn has_reported(&self) -> bool {
-        self.agent().is_some() || (self.is_legacy() && !unset(&self.status.report.hostinfo))
-    }
-
-    /// Where the machine of the host's claim is.
+    /// The namespace of the ByoMachine in `spec.claim`.
     pub fn machine_namespace(&self) -> &str {
         let other = self.spec.claim.as_ref().map(|claim| claim.machine_namespace.as_str());
         other.filter(|namespace| !namespace.is_empty()).unwrap_or(self.ns())
     }
 
-    /// Whether the agent says that kubeadm has succeeded for this claim.
-    pub fn kubeadm_succeeded(&self, claim_id: &str) -> bool {
-        self.progress_of(claim_id).is_some_and(|carried| carried.stage.kubeadm_succeeded())
-            || (self.is_legacy() && legacy::says(self, condition::NODE_BOOTSTRAPPED))
-    }
-
-    pub fn carried(&self) -> Option<&Carried> {
+    pub fn claim_status(&self) -> Option<&ClaimStatus> {
         self.agent()?.carries.as_ref()
     }
 
-    /// The agent's progress with this claim, if it carries it.
-    pub fn progress_of(&self, claim_id: &str) -> Option<&Carried> {
-        self.carried().filter(|carried| carried.holder.id == claim_id)
+    /// `status.agent.carries`, if that is about this claim.
+    pub fn status_of_claim(&self, claim_id: &str) -> Option<&ClaimStatus> {
+        self.claim_status().filter(|claim_status| claim_status.holder.id == claim_id)
     }
 
     /// The agent's count of resets, if it has reset the host and waits for the manager to remove that attempt's Node.
     pub fn awaited_reset(&self) -> Option<i32> {
         let claim = self.spec.claim.as_ref()?;
-        let carried = self.progress_of(&claim.holder.id).filter(|carried| carried.stage == Stage::Installed)?;
-        Some(carried.resets).filter(|resets| claim.has_unobserved_reset(*resets))
-    }
-
-    /// Whether the agent has confirmed that nothing of this claim is left. A report that merely lacks the claim may
-    /// be older than the agent's start on it.
-    pub fn has_released(&self, claim_id: &str) -> bool {
-        if self.is_legacy() {
-            return self.spec.claim.as_ref().is_some_and(|it| it.holder.id == claim_id) && legacy::has_released(self);
-        }
-        self.agent().is_some_and(|agent| agent.released == claim_id) && self.progress_of(claim_id).is_none()
+        let claim_status =
+            self.status_of_claim(&claim.holder.id).filter(|claim_status| claim_status.stage == Stage::Installed)?;
+        Some(claim_status.resets).filter(|resets| claim.has_unobserved_reset(*resets))
     }
 
     /// The labels that the manager last copied from the agent.
@@ -372,19 +396,6 @@ impl ByoHost {
 
     pub fn key_fingerprint(&self) -> Option<&str> {
         Some(self.spec.identity.as_ref()?.key_fingerprint.as_str()).filter(|fingerprint| !fingerprint.is_empty())
-    }
-
-    /// Whether the host's agent is v0.5.0's.
-    pub fn is_legacy(&self) -> bool {
-        self.spec.identity.as_ref().is_some_and(|identity| identity.legacy) || self.awaits_adoption()
-    }
-
-    /// Whether this is a host as v0.5.0 left it, whose labels and `machineRef` are the only record of its claim.
-    pub fn awaits_adoption(&self) -> bool {
-        let go_agent_reported = self.agent().is_none() && !unset(&self.status.report.hostinfo);
-        self.spec.identity.is_none()
-            && self.spec.claim.is_none()
-            && (go_agent_reported || self.label(names::BYOMACHINE_NAME).is_some())
     }
 
     /// The addresses of the interfaces that are up, with their prefixes, those of the default route's interface first.

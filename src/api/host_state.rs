@@ -1,38 +1,17 @@
-//! A host's phase and what it waits for, derived from its claim and its agent's answer.
-
-use std::fmt;
+//! A host's phase and Ready condition, derived from `spec.claim` and `status.agent`.
 
 use super::{
     Object,
-    condition::Verdict,
-    host::{ByoHost, Carried, Claim, Problem, Stage},
-    legacy,
-    preflight::{self, Purpose},
+    condition::ConditionUpdate,
+    host::{ByoHost, Claim, ClaimStatus, Phase, Problem, Stage},
+    preflight::{self, MachineKind},
     reason::Reason,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Pending,
-    Available,
-    Provisioning,
-    Provisioned,
-    Failed,
-    Releasing,
-    Quarantined,
-    Orphaned,
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        fmt::Debug::fmt(self, formatter)
-    }
-}
-
 /// What a host's state depends on, besides the ByoHost.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Surroundings {
-    /// A ByoMachine exists whose pick names the host's claim.
+pub struct PhaseInputs {
+    /// A ByoMachine exists whose `spec.pick` names the host's claim.
     pub held: bool,
     pub offline: bool,
     /// The release timeout has passed.
@@ -42,11 +21,11 @@ pub struct Surroundings {
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostState {
     pub phase: Phase,
-    pub ready: Verdict,
+    pub ready: ConditionUpdate,
 }
 
-fn state(phase: Phase, reason: Reason, message: impl AsRef<str>) -> HostState {
-    HostState { phase, ready: Verdict::no(reason, message) }
+pub(super) fn state(phase: Phase, reason: Reason, message: impl AsRef<str>) -> HostState {
+    HostState { phase, ready: ConditionUpdate::mark_false(reason, message) }
 }
 
 fn reported(phase: Phase, problem: &Problem) -> HostState {
@@ -61,14 +40,17 @@ fn offline(phase: Phase) -> HostState {
 
 fn waiting_for_agent(phase: Phase, host: &ByoHost) -> HostState {
     let remedy = match host.key_fingerprint() {
-        None if host.is_legacy() => "Upgrade its v0.5.0 agent, and start that with a bootstrap kubeconfig",
         None => "Run `byoh-hostagent enroll` on the host with a bootstrap kubeconfig",
         Some(_) => {
-            "After a move or a restore it comes by itself if it was handed over. Otherwise replace its \
-             --bootstrap-kubeconfig file, or run `byoh-hostagent enroll --force` on the host, with a new bootstrap \
-             kubeconfig"
+            "After a move or a restore, an agent that was sent this cluster's bootstrap kubeconfig connects by itself. \
+             Otherwise replace its --bootstrap-kubeconfig file, or run `byoh-hostagent enroll --force` on the host, \
+             with a new bootstrap kubeconfig"
         }
     };
+    not_reported(phase, host, remedy)
+}
+
+pub(super) fn not_reported(phase: Phase, host: &ByoHost, remedy: &str) -> HostState {
     let message = format!("No agent has reported here. {remedy} from `byohctl token create -n {}`", host.ns());
     state(phase, Reason::WaitingForAgent, message)
 }
@@ -78,16 +60,16 @@ pub fn command(verb: &str, host: &ByoHost) -> String {
     format!("`byohctl host {verb} {} -n {}`", host.name(), host.ns())
 }
 
-pub fn of(host: &ByoHost, around: Surroundings) -> HostState {
-    let Some(claim) = &host.spec.claim else { return unclaimed(host, around) };
+pub(super) fn of(host: &ByoHost, inputs: PhaseInputs) -> HostState {
+    let Some(claim) = &host.spec.claim else { return unclaimed(host, inputs) };
     if claim.release.is_some() {
-        return releasing(host, claim, around);
+        return releasing(host, claim, inputs);
     }
-    if let Some(other) = host.carried().filter(|carried| carried.holder.id != claim.holder.id) {
-        let first = if around.held { format!("{} and then ", command("drain", host)) } else { String::new() };
-        return carrying_unknown(host, other, &first);
+    if let Some(other) = host.claim_status().filter(|claim_status| claim_status.holder.id != claim.holder.id) {
+        let first = if inputs.held { format!("{} and then ", command("drain", host)) } else { String::new() };
+        return unknown_claim(host, other, &first);
     }
-    if !around.held {
+    if !inputs.held {
         let message = format!(
             "ByoMachine {} no longer holds this host, which is left as it was. Restore the machine, or reset the \
              host with {}",
@@ -96,95 +78,96 @@ pub fn of(host: &ByoHost, around: Surroundings) -> HostState {
         );
         return state(Phase::Orphaned, Reason::MachineMissing, message);
     }
-    if host.is_legacy() { legacy::progress(host, claim) } else { claimed(host, claim, around) }
+    claimed(host, claim, inputs)
 }
 
-fn carrying_unknown(host: &ByoHost, carried: &Carried, first: &str) -> HostState {
+fn unknown_claim(host: &ByoHost, claim_status: &ClaimStatus, first: &str) -> HostState {
     let message = format!(
-        "The host carries a claim of ByoMachine {} in cluster {} that its spec lacks, and is left as it was. Restore \
-         that machine, or reset the host with {first}{}",
-        carried.holder.byo_machine,
-        carried.holder.cluster,
+        "The agent reports a claim of ByoMachine {} in cluster {} that is not in spec.claim, and leaves the host as \
+         it is. Restore that machine, or reset the host with {first}{}",
+        claim_status.holder.byo_machine,
+        claim_status.holder.cluster,
         command("release", host)
     );
     state(Phase::Orphaned, Reason::ClaimMissing, message)
 }
 
-fn unclaimed(host: &ByoHost, around: Surroundings) -> HostState {
-    if host.awaits_adoption() {
-        return state(Phase::Pending, Reason::WaitingForAdoption, "The manager is taking this host over from v0.5.0");
-    }
-    if host.is_legacy() && host.has_reported() {
-        return HostState { phase: Phase::Available, ready: Verdict::yes(Reason::Available) };
-    }
+fn unclaimed(host: &ByoHost, inputs: PhaseInputs) -> HostState {
     let Some(agent) = host.agent() else { return waiting_for_agent(Phase::Pending, host) };
     match (&agent.carries, &agent.obstacle) {
-        (Some(carried), _) => carrying_unknown(host, carried, ""),
-        (None, _) if around.offline => offline(Phase::Available),
+        (Some(claim_status), _) => unknown_claim(host, claim_status, ""),
+        (None, _) if inputs.offline => offline(Phase::Available),
         (None, Some(obstacle)) => reported(Phase::Available, obstacle),
         (None, None) => {
             let findings = preflight::findings(&host.status.report).unwrap_or_default();
-            match preflight::obstacles(&findings, Purpose::default()) {
+            match preflight::blockers(&findings, MachineKind::default()) {
                 Some(obstacles) => state(Phase::Available, Reason::PreflightFailed, obstacles),
-                None => HostState { phase: Phase::Available, ready: Verdict::yes(Reason::Available) },
+                None => HostState { phase: Phase::Available, ready: ConditionUpdate::mark_true(Reason::Available) },
             }
         }
     }
 }
 
-fn claimed(host: &ByoHost, claim: &Claim, around: Surroundings) -> HostState {
-    let carried = host.carried();
-    let phase = match carried {
-        Some(carried) if carried.stage == Stage::Provisioned => Phase::Provisioned,
+fn claimed(host: &ByoHost, claim: &Claim, inputs: PhaseInputs) -> HostState {
+    let claim_status = host.claim_status();
+    let phase = match claim_status {
+        Some(claim_status) if claim_status.stage == Stage::Provisioned => Phase::Provisioned,
         None if claim.bootstrapped => Phase::Provisioned,
         _ => Phase::Provisioning,
     };
     let Some(agent) = host.agent() else { return waiting_for_agent(phase, host) };
-    if let Some(problem) = agent.obstacle.as_ref().or(carried.and_then(|carried| carried.failure.as_ref())) {
+    if let Some(problem) =
+        agent.obstacle.as_ref().or(claim_status.and_then(|claim_status| claim_status.failure.as_ref()))
+    {
         return reported(Phase::Failed, problem);
     }
-    if around.offline {
+    if inputs.offline {
         return offline(phase);
     }
     if phase == Phase::Provisioned {
-        return HostState { phase, ready: Verdict::yes(Reason::Provisioned) };
+        return HostState { phase, ready: ConditionUpdate::mark_true(Reason::Provisioned) };
     }
-    let installed = agent.skip_installation
-        || carried.is_some_and(|carried| !matches!(carried.stage, Stage::Accepted | Stage::Installing));
-    let started = carried.is_some_and(|carried| carried.stage != Stage::Accepted && carried.stage != Stage::Installed);
+    let (installed, started) = match claim_status.map(|status| status.stage) {
+        None | Some(Stage::Accepted) => (agent.skip_installation, false),
+        Some(Stage::Installing) => (agent.skip_installation, true),
+        Some(Stage::Installed) => (true, false),
+        Some(Stage::Bootstrapping | Stage::Finishing | Stage::Provisioned | Stage::Releasing) => (true, true),
+    };
     let see = format!("ByoMachine {} says why", claim.holder.byo_machine);
     match (installed, started) {
         (false, false) if host.spec.installation_secret.is_none() => {
             state(phase, Reason::K8sInstallationSecretUnavailable, format!("Waiting for the installer; {see}"))
         }
-        (false, _) => state(phase, Reason::Installing, doing("Installing Kubernetes", carried)),
+        (false, _) => state(phase, Reason::Installing, doing("Installing Kubernetes", claim_status)),
         (true, false) if host.spec.bootstrap_secret.is_none() => {
             state(phase, Reason::BootstrapDataSecretUnavailable, format!("Waiting for bootstrap data; {see}"))
         }
-        (true, _) => state(phase, Reason::Bootstrapping, doing("Running the bootstrap data", carried)),
+        (true, _) => state(phase, Reason::Bootstrapping, doing("Running the bootstrap data", claim_status)),
     }
 }
 
-fn doing(activity: &str, carried: Option<&Carried>) -> String {
-    match carried.filter(|carried| !carried.step.is_empty()) {
-        Some(carried) => format!("{activity}, at {}", carried.step),
+fn doing(activity: &str, claim_status: Option<&ClaimStatus>) -> String {
+    match claim_status.filter(|claim_status| !claim_status.step.is_empty()) {
+        Some(claim_status) => format!("{activity}, at {}", claim_status.step),
         None => activity.to_owned(),
     }
 }
 
-fn releasing(host: &ByoHost, claim: &Claim, around: Surroundings) -> HostState {
+fn releasing(host: &ByoHost, claim: &Claim, inputs: PhaseInputs) -> HostState {
     if host.has_released(&claim.holder.id) {
-        let message = format!("The host is clean, and is offered again once Machine {} is gone", claim.holder.machine);
+        let message =
+            format!("The host is clean, and can be claimed again once Machine {} is gone", claim.holder.machine);
         return state(Phase::Releasing, Reason::WaitingForMachineDeletion, message);
     }
-    let carried = host.progress_of(&claim.holder.id).filter(|carried| carried.stage == Stage::Releasing);
-    let problem = host.agent().and_then(|agent| agent.obstacle.as_ref()).or(carried.and_then(|c| c.failure.as_ref()));
-    let let_go = !around.held && (around.release_overdue || problem.is_some());
-    let phase = if let_go { Phase::Quarantined } else { Phase::Releasing };
+    let claim_status =
+        host.status_of_claim(&claim.holder.id).filter(|claim_status| claim_status.stage == Stage::Releasing);
+    let problem =
+        host.agent().and_then(|agent| agent.obstacle.as_ref()).or(claim_status.and_then(|c| c.failure.as_ref()));
+    let is_quarantined = !inputs.held && (inputs.release_overdue || problem.is_some());
+    let phase = if is_quarantined { Phase::Quarantined } else { Phase::Releasing };
     match problem {
         Some(problem) => reported(phase, problem),
-        None if host.is_legacy() => HostState { phase, ready: legacy::unanswered_release(host, let_go) },
-        None if let_go && (around.offline || carried.is_none()) => {
+        None if is_quarantined && (inputs.offline || claim_status.is_none()) => {
             let message = format!(
                 "The agent has not confirmed the release. The host comes back by itself when its agent does; a \
                  re-imaged one needs {}. If it is gone for good, run {}",
@@ -193,8 +176,8 @@ fn releasing(host: &ByoHost, claim: &Claim, around: Surroundings) -> HostState {
             );
             state(phase, Reason::ReleaseUnanswered, message)
         }
-        None if around.offline => offline(phase),
-        None => state(phase, Reason::Releasing, doing("Resetting the host", carried)),
+        None if inputs.offline => offline(phase),
+        None => state(phase, Reason::Releasing, doing("Resetting the host", claim_status)),
     }
 }
 
@@ -223,10 +206,10 @@ mod tests {
         let at = |id, stage: &str| json!({"carries": holder(id, json!({"stage": stage}))});
         let failing = |stage: &str, reason: &str| json!({"carries": holder("a", json!({"stage": stage, "failure": {"reason": reason, "message": "x"}}))});
         let blocked = |reason: &str| json!({"obstacle": {"reason": reason, "message": "x"}});
-        let free = Surroundings::default();
-        let held = Surroundings { held: true, ..free };
-        let silent = Surroundings { offline: true, ..held };
-        let overdue = Surroundings { release_overdue: true, ..free };
+        let free = PhaseInputs::default();
+        let held = PhaseInputs { held: true, ..free };
+        let silent = PhaseInputs { offline: true, ..held };
+        let overdue = PhaseInputs { release_overdue: true, ..free };
 
         let cases = [
             (&none, none.clone(), free, Pending, R::WaitingForAgent),
@@ -255,10 +238,10 @@ mod tests {
             (&release, at("a", "Provisioned"), overdue, Quarantined, R::ReleaseUnanswered),
             (&release, json!({"released": "a"}), overdue, Releasing, R::WaitingForMachineDeletion),
         ];
-        for (claim, agent, around, phase, reason) in cases {
+        for (claim, agent, inputs, phase, reason) in cases {
             let object = json!({"spec": {"claim": claim}, "status": {"agent": agent}});
-            let state = of(&serde_json::from_value(object.clone()).unwrap(), around);
-            assert_eq!((state.phase, state.ready.reason), (phase, reason), "{object} {around:?}");
+            let state = of(&serde_json::from_value(object.clone()).unwrap(), inputs);
+            assert_eq!((state.phase, state.ready.reason), (phase, reason), "{object} {inputs:?}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Who a host is to the API server, and how it asks to become that.
+//! The users and groups of agents and tokens, and the CertificateSigningRequests by which an agent gets its user.
 
 use std::fmt;
 
@@ -18,7 +18,7 @@ pub const TOKEN_GROUP: &str = "system:bootstrappers:byoh";
 pub const KNOWN_HOSTS_GROUP: &str = "system:bootstrappers:byoh:known-hosts";
 pub const SIGNER: &str = "kubernetes.io/kube-apiserver-client";
 pub const CLIENT_AUTH: &str = "client auth";
-/// The condition by which the manager says why a request waits for a person.
+/// The condition by which the manager says why a request waits for manual approval.
 pub const WAITING_CONDITION: &str = "ByohWaiting";
 
 const USER_PREFIX: &str = "byoh:agent:";
@@ -26,6 +26,15 @@ const USER_PREFIX: &str = "byoh:agent:";
 /// The group that ties a token to one namespace.
 pub fn token_namespace_group(namespace: &str) -> String {
     format!("{TOKEN_GROUP}:namespace:{namespace}")
+}
+
+/// The group that ties a token to the manager with this `--watch-filter`.
+pub fn token_filter_group(watch_filter: &str) -> String {
+    format!("{TOKEN_GROUP}:filter:{}", &sha256_hex(watch_filter.as_bytes())[..16])
+}
+
+pub fn is_requested_by_group(request: &CertificateSigningRequest, group: &str) -> bool {
+    request.spec.groups.iter().flatten().any(|member| member == group)
 }
 
 /// The namespace of the token that made this request.
@@ -75,7 +84,7 @@ pub fn requested_user(request: &CertificateSigningRequest) -> Result<HostUser, S
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Subject {
     Agent,
-    /// Its request names no namespace, so that of its token stands in.
+    /// Its request names no namespace, so its token's namespace is used.
     GoAgent,
 }
 
@@ -117,6 +126,19 @@ pub fn requested(request: &CertificateSigningRequest) -> Result<(HostUser, Subje
         return Err("the fingerprint in the subject is not that of the request's key".into());
     }
     Ok((user, Subject::Agent))
+}
+
+/// What the manager does with a CertificateSigningRequest.
+#[derive(Debug, PartialEq)]
+pub enum Approval {
+    Approve,
+    /// Writes the key to the ByoHost's `spec.identity` first.
+    RecordAndApprove,
+    /// Leaves it for `byohctl host approve`, for this reason.
+    WaitForOperator(String),
+    /// The ByoHost is about to change: it awaits adoption, or is the copy of a move that may yet be rolled back.
+    WaitForHost,
+    Deny(String),
 }
 
 pub fn request_condition<'a>(

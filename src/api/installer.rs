@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Reference,
-    condition::Condition,
+    condition::{Condition, impl_conditions},
     kind::{TemplateSpec, TemplateStatus, kind},
     unset,
 };
@@ -22,6 +22,7 @@ kind! {
     /// How Kubernetes is installed on one ByoMachine's host. It has the machine's name.
     K8sInstallerConfig, "k8sinstallerconfigs", InstallerSpec, InstallerStatus
 }
+impl_conditions!(K8sInstallerConfig);
 
 kind! {
     /// A template from which each ByoMachine's K8sInstallerConfig is made.
@@ -38,22 +39,22 @@ pub struct InstallerSpec {
     /// Not used.
     #[serde(skip_serializing_if = "unset")]
     pub bundle_type: String,
-    /// A folder that `byohctl mirror` filled: its http or https URL, or its absolute path on the hosts.
+    /// A directory that `byohctl mirror` filled: its http or https URL, or its absolute path on the hosts.
     #[serde(skip_serializing_if = "unset")]
     pub mirror: String,
-    /// The login and the CA for the mirror or the bundles' registry.
+    /// The credentials and the CA for the mirror or the bundles' registry.
     #[serde(skip_serializing_if = "unset")]
     pub secret_ref: Option<AccessSecret>,
-    /// Versions to install instead of the defaults, and digests to demand instead of the published ones.
+    /// Versions to install instead of the defaults, and digests to require instead of the published ones.
     #[serde(skip_serializing_if = "unset")]
     pub pins: Vec<Pin>,
     /// Where the sandbox image comes from. By default, the imageRepository of the cluster's KubeadmControlPlane.
     #[serde(skip_serializing_if = "unset")]
     pub image_repository: String,
-    /// The whole name of the sandbox image. By default, kubeadm's pause image in the image repository.
+    /// The full name of the sandbox image. By default, kubeadm's pause image in the image repository.
     #[serde(skip_serializing_if = "unset")]
     pub sandbox_image: String,
-    /// Mirrors, CAs and logins for the registries that containerd pulls from.
+    /// Mirrors, CAs and credentials for the registries that containerd pulls from.
     #[serde(skip_serializing_if = "unset")]
     pub registries: Vec<RegistrySpec>,
 }
@@ -67,7 +68,7 @@ impl InstallerSpec {
     }
 }
 
-/// A Secret of this namespace with ca.crt, a login (username and password, or .dockerconfigjson), or both.
+/// A Secret of this namespace with ca.crt, credentials (username and password, or .dockerconfigjson), or both.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AccessSecret {
     /// The Secret's name.
@@ -135,7 +136,7 @@ pub struct RegistrySpec {
     /// Its URL, if that is not https:// and its name.
     #[serde(default, skip_serializing_if = "unset")]
     pub url: String,
-    /// Its login and CA.
+    /// Its credentials and CA.
     #[serde(default, skip_serializing_if = "unset")]
     pub secret_ref: Option<AccessSecret>,
     /// Servers to try first, in order.
@@ -149,25 +150,25 @@ pub struct RegistrySpec {
 pub struct RegistryMirror {
     /// Its URL. A path is the whole root of its API, such as /v2/dockerhub.
     pub url: String,
-    /// Its login and CA.
+    /// Its credentials and CA.
     #[serde(default, skip_serializing_if = "unset")]
     pub secret_ref: Option<AccessSecret>,
 }
 
-/// What the installer reports.
+/// The observed state of the K8sInstallerConfig.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InstallerStatus {
     /// True once installationSecret is set.
     #[serde(skip_serializing_if = "unset")]
     pub ready: bool,
-    /// The Secret with the plan, or with another installer's scripts install and uninstall.
+    /// The Secret with the installation plan, or with another installer's scripts install and uninstall.
     #[serde(skip_serializing_if = "unset")]
     pub installation_secret: Option<Reference>,
     /// Why the installer cannot make the Secret. It is shown on the ByoMachine.
     #[serde(skip_serializing_if = "unset")]
     pub failure_message: String,
-    /// Ready says what the config waits for or what is wrong with it.
+    /// The conditions Ready and Paused. Ready says what the config is waiting for, or what is wrong with it.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
 }

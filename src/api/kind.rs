@@ -94,7 +94,7 @@ pub struct TemplateMetadata {
     pub annotations: BTreeMap<String, String>,
 }
 
-/// A template reports nothing.
+/// Always empty.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TemplateStatus {}
 
@@ -145,7 +145,7 @@ impl Reference {
     }
 }
 
-/// Questions that are asked of any object's metadata.
+/// Helpers for any object's metadata.
 pub trait Object: kube::Resource {
     fn name(&self) -> &str {
         self.meta().name.as_deref().unwrap_or_default()
@@ -187,7 +187,7 @@ pub trait Object: kube::Resource {
     }
 
     /// The name of the owner of this Cluster API kind, whichever version the reference gives.
-    fn core_owner(&self, kind: &str) -> Option<&str> {
+    fn cluster_api_owner(&self, kind: &str) -> Option<&str> {
         let is_core = |version: &str| version.split('/').next() == Some(super::core::GROUP);
         let mut owners = self.meta().owner_references.iter().flatten();
         owners.find(|owner| owner.kind == kind && is_core(&owner.api_version)).map(|owner| owner.name.as_str())

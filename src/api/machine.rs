@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Initialization, Object, Reference,
-    condition::Condition,
+    condition::{Condition, impl_conditions},
     host::{ByoHost, Claim, Holder, HostInfo},
     kind::{TemplateSpec, kind},
     names,
@@ -20,43 +20,44 @@ kind! {
     /// The infrastructure of a Cluster API Machine: a claim on one ByoHost of its namespace.
     ByoMachine, "byomachines", MachineSpec, MachineStatus
 }
+impl_conditions!(ByoMachine);
 
 kind! {
     /// A template from which Cluster API makes ByoMachines.
-    ByoMachineTemplate, "byomachinetemplates", TemplateSpec<Wishes>, MachineTemplateStatus
+    ByoMachineTemplate, "byomachinetemplates", TemplateSpec<HostRequirements>, MachineTemplateStatus
 }
 
-/// Which host the machine wants, and which it has.
+/// What the machine requires of its host, and which host is assigned to it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct MachineSpec {
     #[serde(flatten)]
-    pub wishes: Wishes,
-    /// The host that was chosen for this machine. Written by the manager, before it claims the host.
+    pub requirements: HostRequirements,
+    /// The host that is assigned to this machine. Written by the manager, before it claims the host.
     #[serde(skip_serializing_if = "unset")]
     pub pick: Option<Pick>,
 }
 
-/// The part of a machine's spec that a template may hold.
+/// What a machine requires of its host: the part of its spec that a template may hold.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Wishes {
-    /// Chooses hosts by their labels. By default any host will do.
+pub struct HostRequirements {
+    /// Selects hosts by their labels. By default any host matches.
     #[serde(skip_serializing_if = "unset")]
     pub selector: Selector,
-    /// The least that the host must have.
+    /// The minimum that the host's status.capacity must have.
     #[serde(skip_serializing_if = "unset")]
     pub min_resources: Resources,
     /// The processor architecture that the host must have.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(extend("enum" = ["amd64", "arm64", "ppc64le", "s390x"]))]
     pub architecture: String,
-    /// Takes a host that an earlier machine of the same control plane or MachineDeployment left, if one is free. Wait
-    /// also waits for one that is on its way back.
+    /// Prefer takes a free host that an earlier machine of the same control plane or MachineDeployment used. Wait
+    /// also waits for such a host while it is being released or is offline.
     #[serde(skip_serializing_if = "unset")]
-    #[schemars(with = "Reuse")]
-    pub host_reuse: Option<Reuse>,
-    /// How long after its creation a machine with hostReuse Wait settles for another host. By default 300.
+    #[schemars(with = "HostReuse")]
+    pub host_reuse: Option<HostReuse>,
+    /// How long after its creation a machine with hostReuse Wait accepts another host. By default 300.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(range(min = 0))]
     pub host_reuse_timeout_seconds: Option<i32>,
@@ -79,8 +80,15 @@ pub struct Wishes {
     pub provider_id: String,
 }
 
+impl HostRequirements {
+    /// Whether `installerRef` names a third-party installer, which gives scripts. The built-in one gives a plan.
+    pub fn has_script_installer(&self) -> bool {
+        self.installer_ref.as_ref().is_some_and(|template| template.kind != "K8sInstallerConfigTemplate")
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub enum Reuse {
+pub enum HostReuse {
     Prefer,
     Wait,
 }
@@ -97,20 +105,20 @@ pub struct Pick {
     /// The name of the ByoHost.
     #[schemars(regex(pattern = r"^[a-z0-9][-a-z0-9.]{0,252}$"))]
     pub host: String,
-    /// The namespace of the ByoHost, for a claim that v0.5.0 made across namespaces. No new pick has one.
+    /// The namespace of the ByoHost, for a claim that v0.5.0 made across namespaces. Never set otherwise.
     #[serde(rename = "hostNamespace", default, skip_serializing_if = "unset")]
     #[schemars(regex(pattern = r"^[a-z0-9][-a-z0-9]{0,62}$"))]
     pub host_namespace: String,
-    /// The id of the claim on it.
+    /// The spec.claim.id that this machine has, or is about to write, on the ByoHost.
     #[serde(rename = "claimID")]
     #[schemars(regex(pattern = r"^[a-z0-9]{6,64}$"))]
     pub claim_id: String,
-    /// True while the manager gives this pick up.
+    /// True while the manager withdraws this assignment, because the host could not be claimed.
     #[serde(default, skip_serializing_if = "unset")]
     pub abandoned: bool,
 }
 
-/// What is known of the machine.
+/// The observed state of the ByoMachine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MachineStatus {
@@ -132,7 +140,7 @@ pub struct MachineStatus {
     /// The host's labels that were last copied to the Node.
     #[serde(skip_serializing_if = "unset")]
     pub node_labels: BTreeMap<String, String>,
-    /// Ready says what the machine waits for or what failed.
+    /// The conditions Ready, BYOHostReady and Paused. Ready says what the machine is waiting for, or what failed.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
 }
@@ -150,7 +158,7 @@ pub struct Address {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MachineTemplateStatus {
-    /// The least of each resource among the hosts that suit the template, or with no such host its minResources.
+    /// The minimum of each resource among the hosts that match the template, or its minResources if none does.
     #[serde(skip_serializing_if = "unset")]
     pub capacity: Resources,
     /// The node's platform.
@@ -161,7 +169,7 @@ pub struct MachineTemplateStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
-    /// The processor architecture, unless the hosts that suit the template differ in it.
+    /// The processor architecture, unless the hosts that match the template differ in it.
     #[serde(skip_serializing_if = "unset")]
     pub architecture: String,
     /// The operating system: linux.
@@ -170,7 +178,7 @@ pub struct NodeInfo {
 }
 
 impl ByoMachine {
-    /// Names the machines that replace one another. It outlasts a rollout, and a move.
+    /// The control plane, MachineDeployment or MachineSet of this machine. It is the same after a rollout or a move.
     pub fn group(&self, cluster: &str) -> String {
         match (self.label(names::CONTROL_PLANE), self.label(names::DEPLOYMENT_NAME), self.label(names::SET_NAME)) {
             (Some(_), ..) => format!("{cluster}/control-plane"),
@@ -182,22 +190,22 @@ impl ByoMachine {
 
     /// The labels of this host that the machine's Node should have.
     pub fn node_labels(&self, host: &ByoHost) -> BTreeMap<String, String> {
-        let keys = self.spec.wishes.node_labels_from_host.iter();
+        let keys = self.spec.requirements.node_labels_from_host.iter();
         keys.filter_map(|key| Some((key.clone(), host.label(key)?.into()))).collect()
     }
 
-    /// Whether the Node is linked, and nothing about it is ours to keep up to date.
+    /// Whether `spec.providerID` is set, and the Node has no labels for the manager to keep up to date.
     pub fn is_done_with_node(&self) -> bool {
         self.provider_id().is_some()
-            && unset(&self.spec.wishes.node_labels_from_host)
+            && unset(&self.spec.requirements.node_labels_from_host)
             && unset(&self.status.node_labels)
     }
 
     pub fn provider_id(&self) -> Option<&str> {
-        Some(self.spec.wishes.provider_id.as_str()).filter(|id| !id.is_empty())
+        Some(self.spec.requirements.provider_id.as_str()).filter(|id| !id.is_empty())
     }
 
-    /// Whether this machine's pick names this claim on this host. Sharing the holder's name is not enough.
+    /// Whether `spec.pick` names this claim on this host. A new ByoMachine may have the same name as the holder.
     pub fn picked(&self, host: &str, holder: &Holder) -> bool {
         holder.byo_machine == self.name()
             && self.spec.pick.as_ref().is_some_and(|pick| pick.host == host && pick.claim_id == holder.id)
@@ -209,7 +217,7 @@ impl ByoMachine {
         host.spec.claim.as_ref().filter(|claim| both_agree && self.picked(host.name(), &claim.holder))
     }
 
-    /// Where the host of this machine's pick is.
+    /// The namespace of the ByoHost in `spec.pick`.
     pub fn host_namespace(&self) -> &str {
         let other = self.spec.pick.as_ref().map(|pick| pick.host_namespace.as_str());
         other.filter(|namespace| !namespace.is_empty()).unwrap_or(self.ns())

@@ -1,4 +1,5 @@
-//! What a move to another management cluster stores: the record of its progress, and the handover for agents.
+//! What a move to another management cluster stores: the record of its progress, and the Secret that
+//! hands agents over to the target.
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::core::ObjectMeta;
@@ -11,20 +12,20 @@ pub const HANDOVER_PREFIX: &str = "byoh-handover-";
 /// The key of the target's bootstrap kubeconfig in a handover's Secret.
 pub const HANDOVER_KEY: &str = "bootstrap-kubeconfig";
 
-/// How far a move has come. The target acts from `Starting` on, and the source only before `Copying` and from
-/// `Undoing` on.
+/// The progress of a move. The target's controllers are unpaused from `Starting` on, and the source's only before
+/// `Copying` and from `Undoing` on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
-    /// The source is whole, and the target has a paused copy of some of it.
+pub enum MoveStage {
+    /// The source is complete, and the target has a paused copy of some of it.
     Copying,
-    /// The target's paused copy is whole, and the source's is being removed.
+    /// The target's paused copy is complete, and the source's is being removed.
     Leaving,
     /// The move is decided, and the target is being unpaused.
     Starting,
     Moved,
     /// A rollback is restoring the source from the target's copy.
     Returning,
-    /// The source is whole again, and the target's copy is being removed.
+    /// The source is complete again, and the target's copy is being removed.
     Undoing,
 }
 
@@ -32,16 +33,16 @@ pub enum Stage {
 /// takes Leases along to another cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Record {
+pub struct MoveRecord {
     /// Marks the objects that this move has touched.
     pub id: String,
-    pub stage: Stage,
+    pub stage: MoveStage,
     /// The Cluster's name. Free hosts have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<String>,
-    /// The target's address, for people.
+    /// The target's address, for messages.
     pub target: String,
-    /// The UID of the target's namespace kube-system, by which it is recognised at any address.
+    /// The UID of the target's namespace kube-system, by which it is recognized at any address.
     #[serde(rename = "targetID")]
     pub target_id: String,
     /// Whether someone had paused the Cluster before. It then stays paused.
@@ -52,7 +53,7 @@ pub struct Record {
     pub other_namespaces: Vec<String>,
 }
 
-impl Record {
+impl MoveRecord {
     pub fn lease_name(cluster: Option<&str>) -> String {
         cluster.map_or("byoh-free-hosts-move".into(), |name| names::object_name(&format!("byoh-move-{name}")))
     }
@@ -73,7 +74,7 @@ impl Record {
         Lease { metadata, spec: Some(LeaseSpec { holder_identity, ..LeaseSpec::default() }) }
     }
 
-    /// What is moving, for people.
+    /// What is moving, for messages.
     pub fn title(&self) -> String {
         self.cluster.as_ref().map_or("free hosts".into(), |name| format!("cluster {name}"))
     }
@@ -85,7 +86,7 @@ impl Record {
 
     /// Whether a Cluster of this name in the source may be a second one, beside the real one in the target.
     pub fn has_left(&self) -> bool {
-        !matches!(self.stage, Stage::Copying | Stage::Undoing)
+        !matches!(self.stage, MoveStage::Copying | MoveStage::Undoing)
     }
 }
 
@@ -99,9 +100,9 @@ mod tests {
     fn a_stored_record_opens() {
         let stored = r#"{"id":"19b5a1","stage":"Moved","cluster":"a","target":"https://t:6443","targetID":"u"}"#;
         let lease = from_value(json!({"metadata": {"annotations": {names::MOVE_RECORD: stored}}})).unwrap();
-        let record = Record::read(&lease).unwrap();
+        let record = MoveRecord::read(&lease).unwrap();
         assert!(record.has_left() && !record.was_paused);
         assert_eq!(record.lease(None).name(), "byoh-move-a");
-        assert_eq!(Record::read(&record.lease(None)), Some(record));
+        assert_eq!(MoveRecord::read(&record.lease(None)), Some(record));
     }
 }

@@ -24,7 +24,7 @@ pub const UNREGISTERING: &str = "byoh.infrastructure.cluster.x-k8s.io/unregister
 pub const ENDPOINT_IP: &str = "byoh.infrastructure.cluster.x-k8s.io/endpointip";
 pub const KUBERNETES_VERSION: &str = "byoh.infrastructure.cluster.x-k8s.io/k8sversion";
 pub const BUNDLE_REGISTRY: &str = "byoh.infrastructure.cluster.x-k8s.io/bundle-registry";
-/// Rewritten to change a host's version, so that a claim still in flight cannot land.
+/// Rewritten to change a ByoHost's resourceVersion, so that a claim that is still in flight fails with a conflict.
 pub const FENCE: &str = "byoh.infrastructure.cluster.x-k8s.io/fence";
 /// The labels that were copied from the agent, as JSON. Every other label is an operator's.
 pub const AGENT_LABELS: &str = "byoh.infrastructure.cluster.x-k8s.io/agent-labels";
@@ -44,7 +44,7 @@ pub const TOKEN_OWNER: &str = "byoh.infrastructure.cluster.x-k8s.io/bootstrap-ku
 pub const USED_BY: &str = "byoh.infrastructure.cluster.x-k8s.io/used-by";
 /// Labels under this prefix come from a BootstrapKubeconfig or an operator, and never from a host.
 pub const TRUSTED_PREFIX: &str = "trusted.byoh.infrastructure.cluster.x-k8s.io/";
-/// On a ByoHost: the Secret of the handover that its agent is to hold. As a label: a part of a handover.
+/// On a ByoHost: the Secret with the bootstrap kubeconfig of a move's target. As a label: that Secret and its RBAC.
 pub const HANDOVER: &str = "byoh.infrastructure.cluster.x-k8s.io/handover";
 /// On an object that an unfinished `byohctl move` has touched: that move's id.
 pub const MOVE: &str = "byoh.infrastructure.cluster.x-k8s.io/move";
@@ -146,7 +146,7 @@ pub fn check_agent_label(key: &str, value: &str) -> Result<(), &'static str> {
         return Err("a value is up to 63 letters, digits, '-', '_' or '.', and starts and ends with a letter or digit");
     }
     if key.starts_with(TRUSTED_PREFIX) {
-        return Err("a host cannot vouch for itself; give this label to `byohctl token create --label`");
+        return Err("an agent cannot set a trusted label; give this label to `byohctl token create --label`");
     }
     if prefix.is_some_and(|prefix| prefix == super::core::GROUP || prefix.ends_with(".cluster.x-k8s.io")) {
         return Err("labels under cluster.x-k8s.io belong to Cluster API and this provider");

@@ -1,4 +1,4 @@
-//! What a host's facts mean for becoming a node. The manager, `byoh-hostagent check` and `byohctl doctor` share it.
+//! Preflight checks: whether a host's facts allow it to become a node. The manager, `byoh-hostagent check` and `byohctl doctor` share them.
 //!
 //! What blocks a host is what kubeadm's own preflight, the kubelet or the installer would fail on.
 
@@ -7,13 +7,13 @@ use std::{fmt, ops::Range, str::FromStr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{condition::Verdict, host::Report, quantity::Quantity, reason::Reason, text::printable, unset};
+use super::{condition::ConditionUpdate, host::Report, quantity::Quantity, reason::Reason, text::printable, unset};
 
 /// The minor versions of Kubernetes 1 that a rule holds for.
 type Minors = Range<u32>;
 const EVERY_VERSION: Minors = 0..u32::MAX;
 
-/// The programs that kubeadm insists on, and bash for the agent.
+/// The binaries that kubeadm insists on, and bash for the agent.
 pub const TOOLS: [(&str, Minors); 8] = [
     ("bash", EVERY_VERSION),
     ("mount", EVERY_VERSION),
@@ -38,11 +38,11 @@ const CONTROL_PLANE_CPUS: u64 = 2;
 const CONTROL_PLANE_MIB: u64 = 1700;
 const ARCHITECTURES: [&str; 2] = ["amd64", "arm64"];
 
-/// What the agent found when it looked whether the host could become a node. Ports, disk space, etcd's data and swap
-/// are left out while the host carries a claim or is a node.
+/// The facts for the preflight checks. Ports, disk space, etcd's data and swap are left out while the host has a claim
+/// or is a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Survey {
+pub struct PreflightFacts {
     /// Whether systemd runs the host, and systemctl is there.
     pub systemd: bool,
     /// The cgroup version: v1, v2, or empty if none is mounted.
@@ -60,16 +60,17 @@ pub struct Survey {
     /// The kernel modules that a node needs, and that are neither loaded nor found by modprobe.
     #[serde(skip_serializing_if = "unset")]
     pub missing_modules: Vec<String>,
-    /// The programs that some Kubernetes version needs and that are not on the agent's PATH.
+    /// The binaries that some Kubernetes version needs and that are not on the agent's PATH.
     #[serde(skip_serializing_if = "unset")]
     pub missing_tools: Vec<String>,
     /// The TCP ports of Kubernetes on which something else listens.
     #[serde(skip_serializing_if = "unset")]
     pub ports_in_use: Vec<i32>,
-    /// The folders for images and pods that are short of free space.
+    /// The directories for images and pods that are short of free space.
     #[serde(skip_serializing_if = "unset")]
-    pub full_folders: Vec<String>,
-    /// Whether the folder for the installer's downloads is short of free space.
+    #[serde(rename = "fullFolders")]
+    pub full_directories: Vec<String>,
+    /// Whether the directory for the installer's downloads is short of free space.
     #[serde(skip_serializing_if = "unset")]
     pub full_cache: bool,
     /// Why the agent cannot write to its --state-dir.
@@ -148,14 +149,14 @@ impl fmt::Display for Minor {
     }
 }
 
-/// What a host is wanted for. The default stands for any machine.
+/// The Kubernetes version and role of the machine that a host is checked for. The default means any machine.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Purpose {
+pub struct MachineKind {
     pub version: Option<Minor>,
     pub control_plane: bool,
 }
 
-/// The machines that a finding keeps off the host.
+/// The machines that a finding blocks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scope {
     minors: Minors,
@@ -171,9 +172,9 @@ const fn versions(minors: Minors) -> Option<Scope> {
 }
 
 impl Scope {
-    pub fn covers(&self, purpose: Purpose) -> bool {
-        let version = purpose.version.map_or(self.minors == EVERY_VERSION, |minor| self.minors.contains(&minor.0));
-        version && (purpose.control_plane || !self.control_plane_only)
+    pub fn covers(&self, machine_kind: MachineKind) -> bool {
+        let version = machine_kind.version.map_or(self.minors == EVERY_VERSION, |minor| self.minors.contains(&minor.0));
+        version && (machine_kind.control_plane || !self.control_plane_only)
     }
 }
 
@@ -199,8 +200,8 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn blocks(&self, purpose: Purpose) -> bool {
-        self.scope.as_ref().is_some_and(|scope| scope.covers(purpose))
+    pub fn blocks(&self, machine_kind: MachineKind) -> bool {
+        self.scope.as_ref().is_some_and(|scope| scope.covers(machine_kind))
     }
 }
 
@@ -211,38 +212,40 @@ impl fmt::Display for Finding {
     }
 }
 
-/// All that there is to say of a host, the gravest first. `None` if its agent has reported no survey.
+/// All findings for a host, the most severe first. `None` if `status.agent.preflight` is not set.
 pub fn findings(report: &Report) -> Option<Vec<Finding>> {
     let agent = report.agent.as_ref()?;
-    let survey = agent.preflight.as_ref()?;
-    let mut findings = Findings { ignored: &survey.ignored, found: Vec::new() };
-    findings.of_system(survey);
-    findings.of_what_is_in_the_way(survey);
+    let facts = agent.preflight.as_ref()?;
+    let mut findings = Findings { ignored: &facts.ignored, found: Vec::new() };
+    findings.of_system(facts);
+    findings.of_conflicts(facts);
     findings.of_size(report);
-    findings.of_modules(survey, agent.skip_installation);
+    findings.of_modules(facts, agent.skip_installation);
     if agent.skip_installation {
-        findings.of_own_installation(survey);
+        findings.of_own_installation(facts);
     } else {
-        findings.for_installer(survey, &report.hostinfo.architecture);
+        findings.for_installer(facts, &report.hostinfo.architecture);
     }
-    findings.of_protection(survey);
-    findings.found.sort_by_key(|finding| (!finding.blocks(Purpose::default()), finding.scope.is_none()));
+    findings.of_protection(facts);
+    findings.found.sort_by_key(|finding| (!finding.blocks(MachineKind::default()), finding.scope.is_none()));
     Some(findings.found)
 }
 
 /// The condition PreflightPassed. It is false only if no machine at all could use the host.
-pub fn verdict(findings: &[Finding]) -> Verdict {
+pub fn condition(findings: &[Finding]) -> ConditionUpdate {
     let message = printable(&list(findings, "\n"));
     match findings {
-        [] => Verdict::yes(Reason::PreflightPassed),
-        _ if findings.iter().any(|it| it.blocks(Purpose::default())) => Verdict::no(Reason::PreflightFailed, message),
-        _ => Verdict { message, ..Verdict::yes(Reason::PreflightWarnings) },
+        [] => ConditionUpdate::mark_true(Reason::PreflightPassed),
+        _ if findings.iter().any(|it| it.blocks(MachineKind::default())) => {
+            ConditionUpdate::mark_false(Reason::PreflightFailed, message)
+        }
+        _ => ConditionUpdate { message, ..ConditionUpdate::mark_true(Reason::PreflightWarnings) },
     }
 }
 
-/// The findings that keep such a machine off the host, one a line.
-pub fn obstacles(findings: &[Finding], purpose: Purpose) -> Option<String> {
-    Some(list(findings.iter().filter(|finding| finding.blocks(purpose)), "\n")).filter(|text| !text.is_empty())
+/// The findings that block such a machine, one on each line.
+pub fn blockers(findings: &[Finding], machine_kind: MachineKind) -> Option<String> {
+    Some(list(findings.iter().filter(|finding| finding.blocks(machine_kind)), "\n")).filter(|text| !text.is_empty())
 }
 
 fn list(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
@@ -260,12 +263,12 @@ impl Findings<'_> {
         self.found.push(Finding { check, scope, message: printable(message.as_ref()) });
     }
 
-    fn of_system(&mut self, survey: &Survey) {
-        if !survey.systemd {
+    fn of_system(&mut self, facts: &PreflightFacts) {
+        if !facts.systemd {
             let message = "systemd does not run this host, or systemctl is not on the agent's PATH. Boot with systemd";
             self.add(Check::Systemd, EVERY_MACHINE, message);
         }
-        match survey.cgroups.as_str() {
+        match facts.cgroups.as_str() {
             "" => self.add(Check::Cgroups, EVERY_MACHINE, "/sys/fs/cgroup holds no cgroups. Mount cgroup2 there"),
             "v1" => self.add(
                 Check::Cgroups,
@@ -274,69 +277,69 @@ impl Findings<'_> {
             ),
             _ => {}
         }
-        if !survey.missing_controllers.is_empty() {
-            let missing = list(&survey.missing_controllers, ", ");
+        if !facts.missing_controllers.is_empty() {
+            let missing = list(&facts.missing_controllers, ", ");
             let message = format!("these controllers are off: {missing}. Boot with cgroup_enable= for each");
             self.add(Check::Cgroups, EVERY_MACHINE, message);
         }
-        if survey.undelegated_controllers {
+        if facts.undelegated_controllers {
             let message = "the top cgroup has processes of its own, so it cannot enable controllers for the kubelet. \
                            Start this container so that /sys/fs/cgroup/cgroup.procs is empty";
             self.add(Check::Cgroups, EVERY_MACHINE, message);
         }
-        let mut numbers = survey.kernel.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
+        let mut numbers = facts.kernel.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
         if numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|kernel| kernel < (4, 19)) {
-            let message = format!("kubeadm refuses kernel {}. Upgrade it to 4.19 or later", survey.kernel);
+            let message = format!("kubeadm refuses kernel {}. Upgrade it to 4.19 or later", facts.kernel);
             self.add(Check::Kernel, versions(32..34), message);
         }
-        for (tool, minors) in TOOLS.into_iter().filter(|(tool, _)| survey.lacks(tool)) {
+        for (tool, minors) in TOOLS.into_iter().filter(|(tool, _)| facts.lacks(tool)) {
             self.add(Check::Tools, versions(minors), format!("{tool} is not on the agent's PATH. Install it"));
         }
-        if survey.lacks(NFT) {
+        if facts.lacks(NFT) {
             let message = "neither nft nor iptables is on the agent's PATH, so a release cannot remove packet rules, \
                            and the host will need a reboot after each. Install nftables";
             self.add(Check::Tools, WARNING, message);
         }
-        if !survey.network_fault.is_empty() {
-            self.add(Check::Network, EVERY_MACHINE, &survey.network_fault);
+        if !facts.network_fault.is_empty() {
+            self.add(Check::Network, EVERY_MACHINE, &facts.network_fault);
         }
     }
 
     /// Without the installer it is only a warning, since some network plugins and snapshotters need neither module.
-    fn of_modules(&mut self, survey: &Survey, skip_installation: bool) {
-        for module in &survey.missing_modules {
-            let kernel = &survey.kernel;
+    fn of_modules(&mut self, facts: &PreflightFacts, skip_installation: bool) {
+        for module in &facts.missing_modules {
+            let kernel = &facts.kernel;
             let message = format!(
-                "kernel {kernel} has no module {module}. Install its modules (kernel-modules-extra-{kernel} on RHEL \
-                 and its kin), or reboot if the kernel was upgraded"
+                "kernel {kernel} has no module {module}. Install its modules (kernel-modules-extra-{kernel} on the \
+                 RHEL family), or reboot if the kernel was upgraded"
             );
             self.add(Check::Kernel, if skip_installation { WARNING } else { EVERY_MACHINE }, message);
         }
     }
 
-    fn of_what_is_in_the_way(&mut self, survey: &Survey) {
-        if !survey.reboot_required.is_empty() {
-            let left = list(&survey.reboot_required, "; ");
+    fn of_conflicts(&mut self, facts: &PreflightFacts) {
+        if !facts.reboot_required.is_empty() {
+            let left = list(&facts.reboot_required, "; ");
             self.add(Check::Reboot, EVERY_MACHINE, format!("an earlier cluster has left {left}. Reboot the host"));
         }
-        if !survey.state_dir_fault.is_empty() {
-            let message = format!("cannot write to {}. Repair that disk, or move --state-dir", survey.state_dir_fault);
+        if !facts.state_dir_fault.is_empty() {
+            let message = format!("cannot write to {}. Repair that disk, or move --state-dir", facts.state_dir_fault);
             self.add(Check::Disk, EVERY_MACHINE, message);
         }
-        if !survey.full_folders.is_empty() {
-            let folders = list(&survey.full_folders, " and ");
+        if !facts.full_directories.is_empty() {
+            let directories = list(&facts.full_directories, " and ");
             self.add(
                 Check::Disk,
                 EVERY_MACHINE,
-                format!("under {LEAST_FREE_GIB} GiB is free for {folders}. Make room"),
+                format!("under {LEAST_FREE_GIB} GiB is free for {directories}. Make room"),
             );
         }
-        for port in [KUBELET_PORT].iter().chain(&CONTROL_PLANE_PORTS).filter(|it| survey.ports_in_use.contains(it)) {
+        for port in [KUBELET_PORT].iter().chain(&CONTROL_PLANE_PORTS).filter(|it| facts.ports_in_use.contains(it)) {
             let scope = if *port == KUBELET_PORT { EVERY_MACHINE } else { CONTROL_PLANES };
             let message = format!("port {port} is in use. Stop what `ss -ltnp sport = :{port}` shows");
             self.add(Check::Ports, scope, message);
         }
-        if survey.etcd_data {
+        if facts.etcd_data {
             self.add(Check::Etcd, CONTROL_PLANES, "/var/lib/etcd holds an etcd member's data. Move it away");
         }
     }
@@ -353,41 +356,41 @@ impl Findings<'_> {
         }
     }
 
-    /// Only warnings, since bootstrap commands often see to these.
-    fn of_own_installation(&mut self, survey: &Survey) {
-        for tool in KUBERNETES_TOOLS.into_iter().filter(|tool| survey.lacks(tool)) {
+    /// Only warnings, since bootstrap commands often take care of these.
+    fn of_own_installation(&mut self, facts: &PreflightFacts) {
+        for tool in KUBERNETES_TOOLS.into_iter().filter(|tool| facts.lacks(tool)) {
             let remedy = "Install it, here or in preKubeadmCommands, or drop --skip-installation";
             self.add(Check::Tools, WARNING, format!("{tool} is not on the agent's PATH. {remedy}"));
         }
-        if survey.swap {
+        if facts.swap {
             self.add(Check::Swap, WARNING, "swap is on. Turn it off, or set the kubelet's failSwapOn to false");
         }
     }
 
-    fn for_installer(&mut self, survey: &Survey, architecture: &str) {
+    fn for_installer(&mut self, facts: &PreflightFacts, architecture: &str) {
         if !ARCHITECTURES.contains(&architecture) {
             let remedy = "Install Kubernetes yourself and give the agent --skip-installation";
             let message = format!("the installer knows {}, not {architecture}. {remedy}", list(ARCHITECTURES, " and "));
             self.add(Check::Architecture, EVERY_MACHINE, message);
         }
         // What is in the cache already may be all that a claim needs.
-        if survey.full_cache {
+        if facts.full_cache {
             let message =
                 format!("under {LEAST_FREE_GIB} GiB is free for downloads. Make room, or move --downloadpath");
             self.add(Check::Disk, WARNING, message);
         }
     }
 
-    fn of_protection(&mut self, survey: &Survey) {
-        if !survey.closed_ports.is_empty() {
+    fn of_protection(&mut self, facts: &PreflightFacts) {
+        if !facts.closed_ports.is_empty() {
             let message = format!(
                 "the firewall closes TCP {}. Open {KUBELET_PORT} on every node, the others on control planes, and \
                  your network plugin's ports",
-                list(&survey.closed_ports, ", ")
+                list(&facts.closed_ports, ", ")
             );
             self.add(Check::Firewall, WARNING, message);
         }
-        if survey.selinux_enforcing {
+        if facts.selinux_enforcing {
             let message = "SELinux is enforcing, and may deny pods their host paths, as etcd and network plugins use \
                            them. Install container-selinux, and look for denials with `ausearch -m avc`";
             self.add(Check::Selinux, WARNING, message);
@@ -395,7 +398,7 @@ impl Findings<'_> {
     }
 }
 
-impl Survey {
+impl PreflightFacts {
     fn lacks(&self, tool: &str) -> bool {
         self.missing_tools.iter().any(|missing| missing == tool)
     }

@@ -1,4 +1,5 @@
-//! Every reason that a condition can give. `docs/troubleshooting.md` explains each; a test holds it to that.
+//! Every reason that a condition can give. `docs/how-to/troubleshooting.md` or `migration.md` explains each, and a
+//! test checks that.
 
 macro_rules! reasons {
     ($($severity:literal: [$($name:ident),* $(,)?]),* $(,)?) => {
@@ -107,9 +108,10 @@ mod tests {
 
     #[test]
     fn the_manual_explains_every_reason() {
-        let manual = std::fs::read_to_string("docs/troubleshooting.md").unwrap();
+        let pages = ["docs/how-to/troubleshooting.md", "docs/how-to/migration.md"];
+        let manual = pages.map(|page| std::fs::read_to_string(page).unwrap()).concat();
         let missing: Vec<_> =
             Reason::ALL.iter().filter(|reason| !manual.contains(&format!("`{}`", reason.as_str()))).collect();
-        assert!(missing.is_empty(), "docs/troubleshooting.md lacks {missing:?}");
+        assert!(missing.is_empty(), "docs/how-to/troubleshooting.md lacks {missing:?}");
     }
 }

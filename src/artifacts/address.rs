@@ -1,6 +1,7 @@
 //! URLs and registry names.
 
 use http::Uri;
+use reqwest::Url;
 
 /// `text` without a closing slash, if it is a plain http or https URL. The reason does not quote it: it may hold a login.
 pub fn base_url(text: &str) -> Result<String, &'static str> {
@@ -50,25 +51,14 @@ pub fn split_repository(repository: &str) -> (String, &str) {
 }
 
 /// Where a redirect from `from` leads. `None` if that is nowhere, or from https to something less.
-pub fn redirect(from: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (from.scheme_str()?, from.authority()?);
-    let target = if location.starts_with("https://") || location.starts_with("http://") {
-        location.to_owned()
-    } else if location.starts_with("//") {
-        format!("{scheme}:{location}")
-    } else if location.starts_with('/') {
-        format!("{scheme}://{authority}{location}")
-    } else {
-        format!("{scheme}://{authority}{}/{location}", from.path().rsplit_once('/')?.0)
-    };
-    target.parse::<Uri>().ok().filter(|target| scheme == "http" || target.scheme_str() == Some("https"))
+pub fn redirect(from: &Url, location: &str) -> Option<Url> {
+    from.join(location).ok().filter(|target| [from.scheme(), "https"].contains(&target.scheme()))
 }
 
 /// The scheme, host and port: all that may be shown of a URL that a server gave, and all that a login is meant for.
-pub fn origin(url: &Uri) -> String {
-    let scheme = url.scheme_str().unwrap_or_default();
-    let port = url.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
-    format!("{scheme}://{}:{port}", url.host().unwrap_or_default().to_ascii_lowercase())
+pub fn origin(url: &Url) -> String {
+    let port = url.port_or_known_default().unwrap_or_default();
+    format!("{}://{}:{port}", url.scheme(), url.host_str().unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, StatusCode, header};
 use serde::Deserialize;
 
 use super::{
-    Component, Login, Plan, Program,
+    Binary, Component, Login, Plan,
     address::split_repository,
     cache::Cache,
     download::{self, parse_digest, retried},
@@ -16,7 +16,7 @@ use super::{
     unpack,
 };
 
-/// The only one that v0.5.0 knew. Its programs do not depend on Ubuntu.
+/// The only one that v0.5.0 knew. Its binaries do not depend on Ubuntu.
 const IMAGE: &str = "byoh-bundle-ubuntu_20.04.1_x86-64_k8s";
 const MANIFEST_TYPES: &str =
     "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -33,7 +33,7 @@ pub async fn fetch(
     repository: &str,
     wanted: &[Component],
     cache: &Cache,
-) -> Result<Vec<Program>, Error> {
+) -> Result<Vec<Binary>, Error> {
     let (server, path) = split_repository(repository);
     let image = format!("{path}/{IMAGE}").trim_start_matches('/').to_owned();
     // A tag can be pushed again, so the registry is asked even when the cache is warm.
@@ -49,8 +49,8 @@ pub async fn fetch(
     let digests = layers(&manifest).ok_or_else(|| failed(Fault::Unexpected("it is not a bundle's manifest".into())))?;
 
     let entry = cache.entry("bundle", &digests.join(" "));
-    let mut programs = match entry.programs().await {
-        Some(programs) => programs,
+    let mut binaries = match entry.binaries().await {
+        Some(binaries) => binaries,
         None => {
             let each = digests.iter().enumerate().map(|(index, digest)| {
                 let (client, path) = (&client, entry.download(index));
@@ -60,8 +60,8 @@ pub async fn fetch(
             entry.fill(&address, try_join_all(each).await?, unpack::bundle_layer, Component::ALL.into()).await?
         }
     };
-    programs.retain(|program| wanted.contains(&program.component));
-    Ok(programs)
+    binaries.retain(|binary| wanted.contains(&binary.component));
+    Ok(binaries)
 }
 
 async fn ask(client: &Client, address: &str) -> Result<Answer, Fault> {
@@ -69,7 +69,7 @@ async fn ask(client: &Client, address: &str) -> Result<Answer, Fault> {
     let response = client.get(address, accept).await?;
     let challenge = response.headers().get(header::WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
     match (response.status(), challenge) {
-        (StatusCode::OK, _) => download::text_of(response.into_body()).await.map(Answer::Manifest),
+        (StatusCode::OK, _) => download::text_of(response).await.map(Answer::Manifest),
         (StatusCode::UNAUTHORIZED, Some(challenge)) => Ok(Answer::Challenge(challenge.into())),
         (status, _) => Err(Fault::Status(status)),
     }

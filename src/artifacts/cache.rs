@@ -1,4 +1,4 @@
-//! Unpacked programs, kept for the next claim. An entry is a folder that appears whole, and is checked at each use.
+//! Unpacked binaries, kept for the next claim. An entry is a directory that appears whole, and is checked at each use.
 
 use std::{
     collections::HashSet,
@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Component, Program, blocking,
+    Binary, Component, blocking,
     download::has_digest,
     error::{Error, Fault, writing},
     unpack::{Target, Unpacked},
@@ -25,7 +25,7 @@ pub const BOUND: u64 = 1 << 30;
 const INDEX: &str = "programs.v1.json";
 
 pub struct Cache {
-    folder: PathBuf,
+    directory: PathBuf,
     bound: u64,
     in_use: Mutex<HashSet<PathBuf>>,
 }
@@ -33,24 +33,24 @@ pub struct Cache {
 pub struct Entry(PathBuf);
 
 impl Cache {
-    /// Keeps to a folder of its own, since `parent` may hold other things.
+    /// Keeps to a directory of its own, since `parent` may hold other things.
     pub fn open(parent: &Path, bound: u64) -> Result<Self, Error> {
-        let folder = parent.join("releases");
+        let directory = parent.join("releases");
         let prepare = || {
-            fs::create_dir_all(&folder)?;
-            let metadata = fs::symlink_metadata(&folder)?;
+            fs::create_dir_all(&directory)?;
+            let metadata = fs::symlink_metadata(&directory)?;
             // What is in it will run as root, and what is old in it is deleted.
             if !metadata.is_dir() || metadata.uid() != nix::unistd::geteuid().as_raw() {
                 return Err(io::Error::other("it is a link, or belongs to another user"));
             }
-            fs::set_permissions(&folder, Permissions::from_mode(0o700))
+            fs::set_permissions(&directory, Permissions::from_mode(0o700))
         };
-        prepare().map_err(writing(&folder))?;
-        Ok(Self { folder, bound, in_use: Mutex::default() })
+        prepare().map_err(writing(&directory))?;
+        Ok(Self { directory, bound, in_use: Mutex::default() })
     }
 
     pub fn entry(&self, label: &str, identity: &str) -> Entry {
-        let path = self.folder.join(format!("{label}-{}", &sha256_hex(identity.as_bytes())[..32]));
+        let path = self.directory.join(format!("{label}-{}", &sha256_hex(identity.as_bytes())[..32]));
         self.in_use.lock().insert(path.clone());
         Entry(path)
     }
@@ -65,10 +65,10 @@ impl Cache {
     }
 
     async fn shrink_to(&self, bound: u64) {
-        let (folder, in_use) = (self.folder.clone(), self.in_use.lock().clone());
+        let (directory, in_use) = (self.directory.clone(), self.in_use.lock().clone());
         let shrink = move || {
             let mut entries = Vec::new();
-            for entry in fs::read_dir(folder)?.flatten() {
+            for entry in fs::read_dir(directory)?.flatten() {
                 let used = entry.metadata().and_then(|metadata| metadata.modified()).ok();
                 entries.push((used, size(&entry.path()), entry.path()));
             }
@@ -85,7 +85,7 @@ impl Cache {
             Ok(())
         };
         if let Err(error) = blocking(shrink).await {
-            tracing::warn!("cannot shrink the cache {}: {error}", self.folder.display());
+            tracing::warn!("cannot shrink the cache {}: {error}", self.directory.display());
         }
     }
 }
@@ -113,18 +113,18 @@ impl Entry {
     }
 
     /// `None` unless the entry is there and intact.
-    pub async fn programs(&self) -> Option<Vec<Program>> {
+    pub async fn binaries(&self) -> Option<Vec<Binary>> {
         let index: Vec<Unpacked> = serde_json::from_slice(&tokio::fs::read(self.0.join(INDEX)).await.ok()?).ok()?;
-        for program in &index {
-            has_digest(&program.path(&self.0), &program.sha256).await.then_some(())?;
+        for binary in &index {
+            has_digest(&binary.path(&self.0), &binary.sha256).await.then_some(())?;
         }
-        File::open(&self.0).and_then(|folder| folder.set_modified(SystemTime::now())).ok();
+        File::open(&self.0).and_then(|directory| directory.set_modified(SystemTime::now())).ok();
         Some(self.list(index))
     }
 
-    fn list(&self, index: Vec<Unpacked>) -> Vec<Program> {
-        let program = |one: Unpacked| Program { path: one.path(&self.0), component: one.component, name: one.name };
-        index.into_iter().map(program).collect()
+    fn list(&self, index: Vec<Unpacked>) -> Vec<Binary> {
+        let binary = |one: Unpacked| Binary { path: one.path(&self.0), component: one.component, name: one.name };
+        index.into_iter().map(binary).collect()
     }
 
     /// Makes the entry from verified downloads, which it uses up. They must hold each of `components`.
@@ -134,20 +134,20 @@ impl Entry {
         downloads: Vec<PathBuf>,
         unpack: impl Fn(File, &mut Target) -> io::Result<()> + Send + 'static,
         components: Vec<Component>,
-    ) -> Result<Vec<Program>, Error> {
+    ) -> Result<Vec<Binary>, Error> {
         let entry = self.0.clone();
         let fill = move || {
-            let folder = tempfile::tempdir_in(entry.parent().unwrap_or(&entry))?;
-            let mut target = Target::new(folder.path());
+            let directory = tempfile::tempdir_in(entry.parent().unwrap_or(&entry))?;
+            let mut target = Target::new(directory.path());
             for download in downloads {
                 let file = File::open(&download)?;
                 fs::remove_file(download)?;
                 unpack(file, &mut target)?;
             }
             let index = target.finish(&components)?;
-            fs::write(folder.path().join(INDEX), serde_json::to_vec(&index)?)?;
+            fs::write(directory.path().join(INDEX), serde_json::to_vec(&index)?)?;
             remove(&entry)?;
-            fs::rename(folder.path(), entry)?;
+            fs::rename(directory.path(), entry)?;
             Ok(index)
         };
         blocking(fill).await.map(|index| self.list(index)).map_err(|error| {

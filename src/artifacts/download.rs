@@ -7,7 +7,8 @@ use std::{
 };
 
 use http::{HeaderMap, StatusCode, header};
-use hyper::body::{Bytes, Incoming};
+use hyper::body::Bytes;
+use reqwest::Response;
 use ring::digest::{Context, SHA256};
 use tokio::{
     fs::{self, File},
@@ -17,7 +18,7 @@ use tokio::{
 use super::{
     blocking,
     error::{Error, Fault, writing},
-    http::{Client, next_part},
+    http::{Client, interrupted},
 };
 use crate::client::Backoff;
 
@@ -29,11 +30,11 @@ const TRIES: u32 = 3;
 const DELAYS: Backoff = Backoff::new(Duration::from_millis(400), Duration::from_secs(2));
 
 /// Is told how many bytes there are, and how many there will be if that is known.
-pub type Progress<'a> = &'a (dyn Fn(u64, Option<u64>) + Sync);
+pub type OnProgress<'a> = &'a (dyn Fn(u64, Option<u64>) + Sync);
 
 enum Body {
     Local(File),
-    Remote(Incoming),
+    Remote(Response),
 }
 
 struct Opened {
@@ -46,7 +47,7 @@ struct Opened {
 impl Body {
     async fn next(&mut self) -> Result<Option<Bytes>, Fault> {
         match self {
-            Self::Remote(body) => next_part(body).await,
+            Self::Remote(response) => response.chunk().await.map_err(|error| interrupted(&error)),
             Self::Local(file) => {
                 let mut part = Vec::with_capacity(PART);
                 Ok((file.read_buf(&mut part).await? > 0).then(|| part.into()))
@@ -87,12 +88,8 @@ async fn open(client: &Client, address: &str, offset: u64) -> Result<Opened, Fau
         return Err(Fault::Status(response.status()));
     }
     let start = if resumes { offset } else { 0 };
-    let length = hyper::body::Body::size_hint(response.body()).exact();
-    Ok(Opened {
-        start,
-        size: length.map(|length| length.saturating_add(start)),
-        body: Body::Remote(response.into_body()),
-    })
+    let length = response.content_length();
+    Ok(Opened { start, size: length.map(|length| length.saturating_add(start)), body: Body::Remote(response) })
 }
 
 pub async fn retried<T, F: Future<Output = Result<T, Fault>>>(attempt: impl Fn() -> F) -> Result<T, Fault> {
@@ -110,8 +107,8 @@ pub async fn text(client: &Client, address: &str) -> Result<Vec<u8>, Error> {
     retried(|| async { open(client, address, 0).await?.body.text().await }).await.map_err(|fault| fault.at(address))
 }
 
-pub async fn text_of(body: Incoming) -> Result<Vec<u8>, Fault> {
-    Body::Remote(body).text().await
+pub async fn text_of(response: Response) -> Result<Vec<u8>, Fault> {
+    Body::Remote(response).text().await
 }
 
 /// Completes the file at `path`, of which an earlier call may have left the start. On success it has this digest.
@@ -120,7 +117,7 @@ pub async fn file(
     address: &str,
     digest: &str,
     path: &Path,
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<(), Error> {
     let had_some = length(path).await > 0;
     if had_some && has_digest(path, digest).await {
@@ -139,7 +136,7 @@ async fn verified(
     address: &str,
     digest: &str,
     path: &Path,
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<(), Error> {
     let (mut failures, mut furthest) = (0, length(path).await);
     let error = loop {
@@ -164,7 +161,7 @@ async fn verified(
     Err(error)
 }
 
-async fn transfer(client: &Client, address: &str, path: &Path, progress: Progress<'_>) -> Result<(), Error> {
+async fn transfer(client: &Client, address: &str, path: &Path, progress: OnProgress<'_>) -> Result<(), Error> {
     let opened = open(client, address, length(path).await).await;
     let Opened { mut body, start: mut done, size } = opened.map_err(|fault| fault.at(address))?;
     let mut file = File::options().create(true).append(true).open(path).await.map_err(writing(path))?;

@@ -1,4 +1,4 @@
-//! Why a file could not be had: where, the cause, and the remedy.
+//! Why a download failed: where, the cause, and the remedy.
 
 use std::{
     io::{self, ErrorKind},
@@ -23,8 +23,6 @@ pub(super) enum Fault {
     Unreachable(String, String),
     #[error("proxy {0} did not connect: {1}. Check HTTPS_PROXY and HTTP_PROXY, or add the server to NO_PROXY")]
     Proxy(String, String),
-    #[error("proxy {0} is not of a supported kind. Give an http:// proxy, which also carries https")]
-    ProxyKind(String),
     #[error(
         "no TLS with {0}: {1}. Check the clock and the server's name, and trust its CA: on the machine, or as ca.crt in \
          the installer config's secretRef"
@@ -45,7 +43,7 @@ pub(super) enum Fault {
     TooLarge(u64),
     #[error("{0}. Check what the server has there")]
     Unexpected(String),
-    #[error("the disk is full. Free space there, or choose another folder (the agent's --downloadpath)")]
+    #[error("the disk is full. Free space there, or choose another directory (the agent's --downloadpath)")]
     DiskFull,
     #[error("{0}. Check the path, its permissions and its file system")]
     Disk(io::Error),

@@ -1,4 +1,4 @@
-//! Filling a mirror: a folder that has each release file and its checksums under the path of its official URL.
+//! Filling a mirror: a directory that has each release file and its checksums under the path of its official URL.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,7 @@ use tokio::fs;
 
 use super::{
     Component, Error, Plan,
-    download::{self, Progress, has_digest},
+    download::{self, OnProgress, has_digest},
     error::writing,
     http::Client,
     release::ReleaseFile,
@@ -29,8 +29,8 @@ impl<'a> Item<'a> {
     }
 
     /// Puts the file into `mirror` unless it is there intact, and returns its digest. It has its name only once it is
-    /// verified, so the folder can be served meanwhile.
-    pub async fn copy_to(&self, mirror: &Path, progress: Progress<'_>) -> Result<String, Error> {
+    /// verified, so the directory can be served meanwhile.
+    pub async fn copy_to(&self, mirror: &Path, progress: OnProgress<'_>) -> Result<String, Error> {
         let Self { plan, file } = self;
         let client = Client::of(plan).logged_in_to_mirror(plan);
         let (digest, checksums) = file.published_digest(&client, &plan.source).await?;

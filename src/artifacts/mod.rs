@@ -1,6 +1,6 @@
 //! Which release files a Kubernetes version needs, and fetching them.
 //!
-//! The manager [`resolve`]s a [`Plan`] without any request, and the agent [`fetch`]es its programs. Nothing is unpacked
+//! The manager [`resolve`]s a [`Plan`] without any request, and the agent [`fetch`]es its binaries. Nothing is unpacked
 //! or handed out before its digest has been checked.
 
 mod access;
@@ -30,27 +30,27 @@ use self::{cache::Cache, error::Fault, http::Client, release::ReleaseFile};
 
 /// A verified executable in the cache. Copy it: the cache may drop it at the next fetch.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Program {
+pub struct Binary {
     pub component: Component,
     /// Its file name once installed.
     pub name: String,
     pub path: PathBuf,
 }
 
-/// The programs of the `wanted` components, downloaded unless the cache has them. Dropping the future loses nothing:
+/// The binaries of the `wanted` components, downloaded unless the cache has them. Dropping the future loses nothing:
 /// the next call resumes.
-pub async fn fetch(plan: &Plan, wanted: &[Component], cache: &Path) -> Result<Vec<Program>, Error> {
+pub async fn fetch(plan: &Plan, wanted: &[Component], cache: &Path) -> Result<Vec<Binary>, Error> {
     fetch_with(Client::of(plan), plan, wanted, &Cache::open(cache, cache::BOUND)?).await
 }
 
-async fn fetch_with(client: Client, plan: &Plan, wanted: &[Component], cache: &Cache) -> Result<Vec<Program>, Error> {
+async fn fetch_with(client: Client, plan: &Plan, wanted: &[Component], cache: &Cache) -> Result<Vec<Binary>, Error> {
     let fetched = match &plan.source {
         _ if wanted.is_empty() => Ok(Vec::new()),
         Source::Bundle(repository) => bundle::fetch(client, plan, repository, wanted, cache).await,
         Source::Official | Source::Mirror(_) => {
             let client = client.logged_in_to_mirror(plan);
             let each = wanted.iter().map(|component| fetch_release(&client, plan, *component, cache));
-            try_join_all(each).await.map(|programs| programs.concat())
+            try_join_all(each).await.map(|binaries| binaries.concat())
         }
     };
     match &fetched {
@@ -65,12 +65,12 @@ async fn fetch_release(
     plan: &Plan,
     component: Component,
     cache: &Cache,
-) -> Result<Vec<Program>, Error> {
+) -> Result<Vec<Binary>, Error> {
     let file = ReleaseFile::of(plan, component)?;
     let address = file.address(&plan.source);
     let entry = cache.entry(component.as_str(), &format!("{address} {:?}", file.pinned));
-    if let Some(programs) = entry.programs().await {
-        return Ok(programs);
+    if let Some(binaries) = entry.binaries().await {
+        return Ok(binaries);
     }
     let digest = match &file.pinned {
         Some(digest) => digest.clone(),

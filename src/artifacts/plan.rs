@@ -31,7 +31,7 @@ pub enum Source {
     /// Each project's own download site.
     #[default]
     Official,
-    /// The URL or the absolute path of a folder that `byohctl mirror` filled.
+    /// The URL or the absolute path of a directory that `byohctl mirror` filled.
     Mirror(String),
     /// The OCI repository above v0.5.0's bundles.
     Bundle(String),
@@ -75,7 +75,7 @@ pub struct Containerd {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Registry {
-    /// A host with an optional port, as images name it, or `_default`. It is safe as a folder's name.
+    /// A host with an optional port, as images name it, or `_default`. It is safe as a directory's name.
     pub name: String,
     /// The registry itself. An empty URL is containerd's default for the name.
     pub server: Endpoint,
@@ -112,7 +112,7 @@ impl Plan {
         }
     }
 
-    /// The version that a component's programs must report, where the plan knows it.
+    /// The version that a component's binaries must report, where the plan knows it.
     pub fn version(&self, component: Component) -> Option<&str> {
         self.releases.get(&component).map(|release| release.version.as_str())
     }

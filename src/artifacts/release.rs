@@ -51,7 +51,7 @@ impl Version {
 
 /// One component's file. Its official URL without `https://` is its path in a mirror.
 pub struct ReleaseFile {
-    folder: String,
+    directory: String,
     pub name: String,
     checksums: String,
     pub pinned: Option<String>,
@@ -66,7 +66,7 @@ impl ReleaseFile {
         };
         let arch = &plan.architecture;
         let github = |project| format!("github.com/{project}/releases/download/v{version}");
-        let (folder, name) = match component {
+        let (directory, name) = match component {
             Component::Kubeadm | Component::Kubelet | Component::Kubectl => {
                 (format!("dl.k8s.io/release/v{version}/bin/linux/{arch}"), component.to_string())
             }
@@ -88,15 +88,15 @@ impl ReleaseFile {
             Component::Runc => "runc.sha256sum".into(),
             _ => format!("{name}.sha256"),
         };
-        Ok(Self { folder, name, checksums, pinned: release.and_then(|release| release.sha256.clone()) })
+        Ok(Self { directory, name, checksums, pinned: release.and_then(|release| release.sha256.clone()) })
     }
 
     pub fn path(&self) -> String {
-        format!("{}/{}", self.folder, self.name)
+        format!("{}/{}", self.directory, self.name)
     }
 
     pub fn checksums_path(&self) -> String {
-        format!("{}/{}", self.folder, self.checksums)
+        format!("{}/{}", self.directory, self.checksums)
     }
 
     pub fn address(&self, source: &Source) -> String {

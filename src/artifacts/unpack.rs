@@ -1,7 +1,7 @@
-//! Taking programs out of archives.
+//! Taking binaries out of archives.
 //!
 //! An archive never chooses a path, a link or a mode: the content of a regular file that is expected is copied to a
-//! plain name in a fresh folder, and all else is passed over.
+//! plain name in a fresh directory, and all else is passed over.
 
 use std::{
     fs::{self, File},
@@ -30,35 +30,35 @@ pub struct Unpacked {
 }
 
 impl Unpacked {
-    pub fn path(&self, folder: &Path) -> PathBuf {
-        folder.join(self.component.as_str()).join(&self.name)
+    pub fn path(&self, directory: &Path) -> PathBuf {
+        directory.join(self.component.as_str()).join(&self.name)
     }
 }
 
 pub struct Target<'a> {
-    folder: &'a Path,
-    programs: Vec<Unpacked>,
+    directory: &'a Path,
+    binaries: Vec<Unpacked>,
     /// How many more bytes may be written.
     room: u64,
 }
 
 impl<'a> Target<'a> {
-    pub fn new(folder: &'a Path) -> Self {
-        Self { folder, programs: Vec::new(), room: MAX_FILE }
+    pub fn new(directory: &'a Path) -> Self {
+        Self { directory, binaries: Vec::new(), room: MAX_FILE }
     }
 
-    /// A later program replaces an earlier one of its name.
+    /// A later binary replaces an earlier one of its name.
     fn add(&mut self, component: Component, name: &str, content: &mut dyn Read) -> io::Result<()> {
-        let mut program = Unpacked { component, name: name.into(), sha256: String::new() };
-        fs::create_dir_all(self.folder.join(component.as_str()))?;
-        let path = program.path(self.folder);
+        let mut binary = Unpacked { component, name: name.into(), sha256: String::new() };
+        fs::create_dir_all(self.directory.join(component.as_str()))?;
+        let path = binary.path(self.directory);
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o755).open(path)?;
         let mut content = content.take(self.room);
-        program.sha256 = copy_and_digest(&mut content, &mut file)?;
+        binary.sha256 = copy_and_digest(&mut content, &mut file)?;
         self.room = content.limit();
-        self.programs.retain(|other| (other.component, other.name.as_str()) != (component, name));
-        self.programs.push(program);
-        if self.room == 0 || self.programs.len() > MAX_PROGRAMS {
+        self.binaries.retain(|other| (other.component, other.name.as_str()) != (component, name));
+        self.binaries.push(binary);
+        if self.room == 0 || self.binaries.len() > MAX_PROGRAMS {
             return Err(io::Error::other("it unpacks to far more than any release does"));
         }
         Ok(())
@@ -66,10 +66,10 @@ impl<'a> Target<'a> {
 
     fn add_from_tar(&mut self, tar: &mut dyn Read, pick: impl Fn(&str, &str) -> Option<Component>) -> io::Result<()> {
         each_file(tar, |path, mode, content| {
-            let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+            let (directory, name) = path.rsplit_once('/').unwrap_or(("", path));
             let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-            match pick(folder, name).filter(|_| is_plain && mode & 0o100 != 0) {
+            match pick(directory, name).filter(|_| is_plain && mode & 0o100 != 0) {
                 Some(component) => self.add(component, name, content),
                 None => Ok(()),
             }
@@ -83,12 +83,12 @@ impl<'a> Target<'a> {
                 Component::CniPlugins => &["loopback"],
                 _ => &[component.as_str()],
             };
-            let has = |name: &str| self.programs.iter().any(|one| one.component == component && one.name == name);
+            let has = |name: &str| self.binaries.iter().any(|one| one.component == component && one.name == name);
             if let Some(name) = essential.iter().find(|name| !has(name)) {
-                return Err(io::Error::other(format!("it holds no program {name}")));
+                return Err(io::Error::other(format!("it holds no binary {name}")));
             }
         }
-        Ok(self.programs)
+        Ok(self.binaries)
     }
 }
 
@@ -132,16 +132,16 @@ pub fn release(component: Component, mut file: File, target: &mut Target) -> io:
         Component::Kubeadm | Component::Kubelet | Component::Kubectl | Component::Runc => {
             return target.add(component, component.as_str(), &mut file);
         }
-        Component::Crictl => |folder, name| (folder, name) == ("", "crictl"),
-        Component::Containerd => |folder, name| folder == "bin" && is_of_containerd(name),
-        Component::CniPlugins => |folder, _| folder.is_empty(),
+        Component::Crictl => |directory, name| (directory, name) == ("", "crictl"),
+        Component::Containerd => |directory, name| directory == "bin" && is_of_containerd(name),
+        Component::CniPlugins => |directory, _| directory.is_empty(),
     };
-    target.add_from_tar(&mut file, |folder, name| is_wanted(folder, name).then_some(component))
+    target.add_from_tar(&mut file, |directory, name| is_wanted(directory, name).then_some(component))
 }
 
 /// A layer of a v0.5.0 bundle: Debian packages, and containerd's `cri-containerd-cni` archive.
 pub fn bundle_layer(mut layer: File, target: &mut Target) -> io::Result<()> {
-    let pick = |folder: &str, name: &str| match (folder, name) {
+    let pick = |directory: &str, name: &str| match (directory, name) {
         ("usr/bin", "kubeadm") => Some(Component::Kubeadm),
         ("usr/bin", "kubelet") => Some(Component::Kubelet),
         ("usr/bin", "kubectl") => Some(Component::Kubectl),

@@ -14,7 +14,7 @@ pub enum Error {
     NotText,
     #[error("it is not a kubeconfig in YAML or JSON{0}")]
     Syntax(String),
-    #[error("it runs a program or reads a file for its credentials, and only inline ones are accepted here")]
+    #[error("it runs a command or reads a file for its credentials, and only inline ones are accepted here")]
     NotSelfContained,
     #[error("{0}")]
     Unusable(KubeconfigError),
@@ -52,7 +52,7 @@ pub async fn config(kubeconfig: Kubeconfig) -> Result<Config, Error> {
     Ok(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
 }
 
-/// For a kubeconfig that someone else wrote, which must not run programs as us or send our files to their server.
+/// For a kubeconfig that someone else wrote, which must not run binaries as us or send our files to their server.
 pub async fn untrusted_config(bytes: &[u8]) -> Result<Config, Error> {
     let kubeconfig = parse(bytes)?;
     let users_reach_out = kubeconfig.auth_infos.iter().filter_map(|user| user.auth_info.as_ref()).any(|user| {
@@ -90,7 +90,7 @@ pub fn render(cluster: &Value, user: &Value, namespace: Option<&str>) -> String 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     fn sample(user: Value) -> String {
         render(&json!({"server": "https://127.0.0.1:6443"}), &user, Some("pool"))

@@ -10,7 +10,7 @@ mod watch;
 use std::time::Duration;
 
 pub use backoff::Backoff;
-pub use error::{Diagnose, describe};
+pub use error::{Diagnose, causes, describe};
 use kube::{Client, Config, client::ClientBuilder};
 pub use lean::{Lean, without_managed_fields};
 pub use multiplexed::connect_multiplexed;
@@ -25,14 +25,18 @@ const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
 /// The server ends a watch after 290 s, so a connection that is silent for longer is dead.
 const SILENCE: Duration = Duration::from_secs(310);
 
-/// Must come before any TLS is used.
 #[allow(
     deprecated,
     reason = "ring has no post-quantum key exchange, but it cross-compiles with no more than a C compiler"
 )]
+pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// Must come before any TLS is used.
 pub fn install_crypto() {
     // An error means that a provider is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = crypto_provider().install_default();
 }
 
 /// A client whose requests all have a deadline and are sent once: retrying is up to the caller, who knows if it is

@@ -1,4 +1,4 @@
-//! A client whose watch and requests share one HTTP/2 connection, for programs that run by the thousand.
+//! A client whose watch and requests share one HTTP/2 connection, for binaries that run by the thousand.
 
 use std::{sync::Arc, time::Duration};
 

@@ -25,7 +25,7 @@ use super::{
 use crate::{
     api::{
         Object,
-        condition::{self, ONLINE},
+        condition::{Conditions, ONLINE},
         host::ByoHost,
         identity::{self, HostUser, SIGNER, WAITING_CONDITION},
     },
@@ -36,13 +36,13 @@ const MANAGER_REACTION: Duration = Duration::from_secs(5);
 
 /// A well-formed request of an agent that has no certificate yet.
 #[derive(Clone, Debug)]
-pub struct Applicant {
+pub struct PendingRequest {
     pub user: HostUser,
     pub request: Csr,
 }
 
-impl Applicant {
-    /// Why the manager leaves the decision to a person, if it does.
+impl PendingRequest {
+    /// Why the manager leaves the decision to an operator, if it does.
     pub fn waits_because(&self) -> Option<&str> {
         let waiting = identity::request_condition(&self.request, WAITING_CONDITION);
         waiting.filter(|_| identity::is_undecided(&self.request)).map(|it| it.message.as_deref().unwrap_or_default())
@@ -53,16 +53,16 @@ impl Applicant {
     }
 }
 
-pub async fn applicants(session: &Session, scope: Option<&str>) -> kube::Result<Vec<Applicant>> {
+pub async fn applicants(session: &Session, scope: Option<&str>) -> kube::Result<Vec<PendingRequest>> {
     let params = ListParams::default().fields(&format!("spec.signerName={SIGNER}"));
     let mut requests = session::list(&Api::<Csr>::all(session.client.clone()), params).await?;
     requests.retain(|request| request.status.as_ref().is_none_or(|status| status.certificate.is_none()));
-    let applicant = |request| Some(Applicant { user: identity::requested_user(&request).ok()?, request });
-    let in_scope = |applicant: &Applicant| scope.is_none_or(|namespace| applicant.user.namespace == namespace);
+    let applicant = |request| Some(PendingRequest { user: identity::requested_user(&request).ok()?, request });
+    let in_scope = |applicant: &PendingRequest| scope.is_none_or(|namespace| applicant.user.namespace == namespace);
     Ok(requests.into_iter().filter_map(applicant).filter(in_scope).collect())
 }
 
-/// Says who waits for a person. Someone who may not list requests hears nothing.
+/// Prints which agents wait for approval. Prints nothing if the user may not list CertificateSigningRequests.
 pub async fn remark_on_waiting(session: &Session, wanted: impl Fn(&HostUser) -> bool) {
     for applicant in applicants(session, session.scope()).await.unwrap_or_default() {
         if applicant.waits_because().is_some() && wanted(&applicant.user) {
@@ -72,7 +72,7 @@ pub async fn remark_on_waiting(session: &Session, wanted: impl Fn(&HostUser) -> 
     }
 }
 
-/// No names stand for all who wait.
+/// With no names, approves every request that waits.
 pub async fn run(session: &Session, names: &[String], fingerprints: &[String]) -> Result<()> {
     let waiting = examined(session, names).await?;
     let everyone = waiting.iter().map(|applicant| &applicant.user.host).filter(|_| names.is_empty());
@@ -96,7 +96,7 @@ pub async fn run(session: &Session, names: &[String], fingerprints: &[String]) -
     session.confirm(&consequences)?;
 
     let (mut approved, mut failures) = (Vec::new(), Vec::new());
-    for Applicant { user, request } in &chosen {
+    for PendingRequest { user, request } in &chosen {
         match grant_shown(session, request).await {
             Ok(_) if session.format == Format::Table => output::print(format!("{} approved", user.host))?,
             Ok(request) => approved.push(request),
@@ -109,9 +109,9 @@ pub async fn run(session: &Session, names: &[String], fingerprints: &[String]) -
     failure::all(failures)
 }
 
-/// The requests that wait for a person. The manager takes an approval as final, so it must first have checked that the
-/// requester may enrol hosts in that namespace at all.
-async fn examined(session: &Session, names: &[String]) -> Result<Vec<Applicant>> {
+/// The requests that wait for approval. The manager takes an approval as final, so it must first have checked that the
+/// requester may enroll hosts in that namespace at all.
+async fn examined(session: &Session, names: &[String]) -> Result<Vec<PendingRequest>> {
     let (start, mut backoff) = (Instant::now(), Backoff::for_requests());
     loop {
         let mut open = applicants(session, session.scope()).await.to("list certificate requests")?;
@@ -126,13 +126,13 @@ async fn examined(session: &Session, names: &[String]) -> Result<Vec<Applicant>>
     }
 }
 
-/// The requests of the one key that is meant.
+/// The requests for the one key that `--fingerprint` selects, or the only key that asks.
 fn choose<'a>(
-    waiting: &'a [Applicant],
+    waiting: &'a [PendingRequest],
     name: &str,
     fingerprints: &[String],
     place: &str,
-) -> Result<Vec<&'a Applicant>> {
+) -> Result<Vec<&'a PendingRequest>> {
     let is_meant =
         |user: &HostUser| fingerprints.is_empty() || fingerprints.iter().any(|it| user.fingerprint.starts_with(it));
     let for_host: Vec<_> = waiting.iter().filter(|applicant| applicant.user.host == name).collect();
@@ -153,14 +153,14 @@ fn choose<'a>(
     }
 }
 
-fn requester(applicant: &Applicant) -> &str {
+fn requester(applicant: &PendingRequest) -> &str {
     applicant.request.spec.username.as_deref().unwrap_or_default()
 }
 
-fn introduction(applicant: &Applicant, host: Option<&ByoHost>, now: Timestamp) -> String {
-    let Applicant { user, request } = applicant;
+fn introduction(applicant: &PendingRequest, host: Option<&ByoHost>, now: Timestamp) -> String {
+    let PendingRequest { user, request } = applicant;
     let mut lines = vec![
-        format!("This key will speak for host {} in namespace {}:", user.host, user.namespace),
+        format!("This key will authenticate as host {} in namespace {}:", user.host, user.namespace),
         format!("Fingerprint: {}", user.fingerprint),
         format!(
             "Requester:   {}, {} ago",
@@ -171,7 +171,7 @@ fn introduction(applicant: &Applicant, host: Option<&ByoHost>, now: Timestamp) -
     ];
     if let Some(host) = host.filter(|host| host.key_fingerprint() != Some(&user.fingerprint)) {
         lines.extend(host.key_fingerprint().map(|old| format!("Replaces:    {old}")));
-        if condition::find(&host.status.conditions, ONLINE).is_some_and(|it| it.is_true()) {
+        if host.condition(ONLINE).is_some_and(|it| it.is_true()) {
             lines.push("warning: the agent with the present key counts as online, and will be locked out".into());
         }
     }
@@ -223,7 +223,7 @@ mod tests {
             ("pool", "c", "44"),
             ("other", "c", "44"),
         ]
-        .map(|(namespace, host, key)| Applicant {
+        .map(|(namespace, host, key)| PendingRequest {
             user: HostUser { namespace: namespace.into(), host: host.into(), fingerprint: key.into() },
             request: Csr::default(),
         });

@@ -11,11 +11,11 @@ use super::{
 };
 use crate::api::{VERSION, bootstrap_kubeconfig::MAX_USES, names};
 
-/// Enrols, inspects, drains and removes the hosts of a Cluster API management cluster.
+/// Enrolls, inspects, drains and removes the hosts of a Cluster API management cluster.
 #[derive(Debug, Parser)]
 #[command(name = "byohctl", version = VERSION, max_term_width = 120, after_help = "\
 Examples:
-  byohctl token create > bootstrap.conf   Make the file with which hosts enrol
+  byohctl token create > bootstrap.conf   Make the file with which hosts enroll
   byohctl host list -A                    See every host
   byohctl host drain node-7               Take a host out for repair
   byohctl doctor                          Find out what is stuck
@@ -66,15 +66,15 @@ pub enum Format {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Make the tokens with which hosts enrol
+    /// Make the tokens with which hosts enroll
     #[command(subcommand)]
     Token(TokenCommand),
-    /// See hosts, and take them in and out of service
+    /// Inspect hosts, and take them in and out of service
     #[command(subcommand)]
     Host(HostCommand),
     /// Check the installation and every host, machine and cluster, and explain what is stuck
     ///
-    /// It looks in every namespace unless -n names one. To learn whether hosts can enrol it makes a token and a
+    /// It looks in every namespace unless -n names one. To learn whether hosts can enroll it makes a token and a
     /// certificate request that belong to no group of ours, and removes both again.
     #[command(after_help = "\
 Examples:
@@ -85,20 +85,20 @@ Examples:
         /// Also say which hosts could not run this version, as before an upgrade
         #[arg(long, value_name = "VERSION")]
         kubernetes_version: Option<crate::api::preflight::Minor>,
-        /// How long to wait for each probe's answer; 0 is for ever
+        /// How long to wait for each probe's answer; 0 means no limit
         #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
         timeout: Duration,
     },
     /// Download what hosts without Internet access install, and list the images that their cluster pulls
     ///
-    /// Any static web server can serve the folder. Files that are there are kept, and an interrupted run resumes. The
+    /// Any static web server can serve the directory. Files that are there are kept, and an interrupted run resumes. The
     /// images are printed one to a line; to learn them it runs the kubeadm that it downloaded. It needs no cluster.
     #[command(after_help = "\
 Examples:
   byohctl mirror /srv/byoh --kubernetes-version v1.33.4,v1.34.3 --arch amd64,arm64 > images.txt
   byohctl mirror /srv/byoh --kubernetes-version v1.34.3 --from https://files.example.org/byoh")]
     Mirror(MirrorArgs),
-    /// Give agents the way to another management cluster, before `clusterctl move`
+    /// Send agents another management cluster's bootstrap kubeconfig, before `clusterctl move`
     ///
     /// Each agent switches by itself once its ByoHost has left this cluster and arrived in that one. The hosts that do
     /// not hold the handover are listed.
@@ -135,7 +135,7 @@ Examples:
 
 #[derive(Debug, Subcommand)]
 pub enum TokenCommand {
-    /// Print a bootstrap kubeconfig, with which hosts enrol in one namespace
+    /// Print a bootstrap kubeconfig, with which hosts enroll in one namespace
     #[command(after_help = "\
 Examples:
   byohctl token create > bootstrap.conf
@@ -167,7 +167,7 @@ pub struct TokenArgs {
     /// The manager's --watch-filter, if it has one
     #[arg(long, value_name = "VALUE")]
     pub watch_filter: Option<String>,
-    /// How long to wait for the manager; 0 is for ever
+    /// How long to wait for the manager; 0 means no limit
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
 }
@@ -186,17 +186,17 @@ Examples:
         /// Only hosts with these labels, such as 'site=north,disk!=hdd'
         #[arg(short = 'l', long)]
         selector: Option<String>,
-        /// Go on to print each change
+        /// After the list, watch for changes
         #[arg(short, long)]
         watch: bool,
     },
-    /// Show all that is known of hosts
+    /// Show the details of hosts
     #[command(after_help = "\
 Examples:
   byohctl host describe node-7
   byohctl host describe node-7 -o yaml")]
     Describe(Hosts),
-    /// Let in an agent that waits for a person: a re-imaged host's, or any under MANUAL_CSR_APPROVAL
+    /// Approve an agent's certificate request: a re-imaged host's, or any under MANUAL_CSR_APPROVAL
     ///
     /// Whoever has the approved key becomes that host, and gets the bootstrap data of machines that claim it. Compare
     /// the fingerprint with the one in the agent's log.
@@ -209,20 +209,20 @@ Examples:
         /// The hosts' names
         #[arg(value_name = "HOST", required_unless_present = "all", value_parser = host_name)]
         names: Vec<String>,
-        /// Every host that waits
+        /// Every host that waits for approval
         #[arg(long, conflicts_with_all = ["names", "fingerprint"])]
         all: bool,
         /// Only this key, by at least the first 16 digits of its fingerprint; give one for each host
         #[arg(long, value_name = "HEX", value_parser = fingerprint)]
         fingerprint: Vec<String>,
     },
-    /// Keep new machines off hosts; a machine that holds one keeps it
+    /// Mark hosts as unschedulable; a machine that holds one keeps it
     #[command(after_help = "\
 Examples:
   byohctl host cordon node-7 node-8
   byohctl host cordon -l rack=4")]
     Cordon(Hosts),
-    /// Offer hosts to new machines again
+    /// Mark hosts as schedulable
     #[command(after_help = "\
 Examples:
   byohctl host uncordon node-7")]
@@ -271,7 +271,7 @@ pub struct DrainArgs {
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]
-    pub patience: Patience,
+    pub wait_args: WaitArgs,
 }
 
 #[derive(Debug, Args)]
@@ -282,12 +282,12 @@ pub struct ReleaseArgs {
     #[arg(long)]
     pub skip_uninstall: bool,
     #[command(flatten)]
-    pub patience: Patience,
+    pub wait_args: WaitArgs,
 }
 
 #[derive(Debug, Args)]
-pub struct Patience {
-    /// How long to wait; 0 is for ever
+pub struct WaitArgs {
+    /// How long to wait; 0 means no limit
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
 }
@@ -343,6 +343,6 @@ mod tests {
 
     #[test]
     fn the_reference_is_current() {
-        crate::reference::check_flags(Cli::command());
+        crate::tests::reference::check_flags(Cli::command());
     }
 }

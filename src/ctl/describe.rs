@@ -61,7 +61,7 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
     add("Namespace", host.ns());
     add("Labels", &lines(host.metadata.labels.iter().flatten().map(|(key, value)| format!("{key}={value}"))));
     add("Age", &age(host.metadata.creation_timestamp.as_ref(), now));
-    add("Phase", &host.status.phase);
+    add("Phase", host.phase_name());
     add("Cordoned", if host.spec.unschedulable { "yes" } else { "no" });
     if let Some(claim) = &host.spec.claim {
         add("Claim", &holder(&claim.holder));
@@ -71,10 +71,10 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
             add("Release", &format!("requested {} ago{skipping}", age(Some(&release.requested_at), now)));
         }
     }
-    if let Some(carried) = host.carried() {
-        add("Carries", &holder(&carried.holder));
-        add("Stage", &format!("{:?}", carried.stage));
-        add("Step", &carried.step);
+    if let Some(claim_status) = host.claim_status() {
+        add("Carries", &holder(&claim_status.holder));
+        add("Stage", &format!("{:?}", claim_status.stage));
+        add("Step", &claim_status.step);
     }
     add("OS", &report.hostinfo.osimage);
     add("Architecture", &report.hostinfo.architecture);
@@ -86,11 +86,11 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
         format!("{} {}{role}", link.network_interface_name, link.ip_addrs.join(" "))
     });
     add("Addresses", &lines(links));
-    add("Agent", if host.is_legacy() { "v0.5.0 or older" } else { &report.agent_version });
+    add("Agent", host.protocol().version(host));
     add("Key", host.key_fingerprint().unwrap_or_default());
     let conditions = host.status.conditions.iter().map(|condition| {
         let since = age(Some(&condition.last_transition_time), now);
-        let heading = format!("{}={} for {since} ({})", condition.r#type, condition.status, condition.reason);
+        let heading = format!("{}={:?} for {since} ({})", condition.r#type, condition.status, condition.reason);
         indented(&format!("{heading}\n{}", condition.message), 2)
     });
     add("Conditions", &lines(conditions));
@@ -121,7 +121,7 @@ fn lines(each: impl Iterator<Item = String>) -> String {
 mod tests {
     use serde_json::json;
 
-    use super::{super::fixtures::*, *};
+    use super::{super::test_fixtures::*, *};
 
     #[test]
     fn a_message_cannot_pass_for_a_heading() {

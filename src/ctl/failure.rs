@@ -1,4 +1,4 @@
-//! How a command fails: its exit code, and words that say what to try next.
+//! How a command fails: its exit code, and a message that says what to try next.
 
 use anyhow::{Error, Result, anyhow};
 
@@ -67,11 +67,11 @@ pub fn explain(error: &kube::Error) -> String {
 
 pub trait Request<T> {
     /// Names what a request was for, as in "cannot *list hosts*".
-    fn to(self, purpose: impl AsRef<str>) -> Result<T>;
+    fn to(self, step: impl AsRef<str>) -> Result<T>;
 }
 
 impl<T> Request<T> for kube::Result<T> {
-    fn to(self, purpose: impl AsRef<str>) -> Result<T> {
-        self.map_err(|error| anyhow!("cannot {}: {}", purpose.as_ref(), explain(&error)))
+    fn to(self, step: impl AsRef<str>) -> Result<T> {
+        self.map_err(|error| anyhow!("cannot {}: {}", step.as_ref(), explain(&error)))
     }
 }

@@ -1,4 +1,4 @@
-//! Who holds a claim, by live reads. Nothing is destroyed on the word of a status.
+//! The ByoMachine and Machine that hold a claim, read from the API server. No destructive command relies on a status.
 
 use anyhow::{Context, Result};
 use kube::Api;
@@ -9,17 +9,18 @@ use crate::{
         Object,
         core::{Cluster, CoreVersion, Machine},
         host::{ByoHost, Holder},
+        legacy,
         machine::ByoMachine,
     },
     client,
 };
 
 #[derive(Clone, Debug)]
-pub struct Holding {
+pub struct ClaimHolders {
     pub holder: Holder,
-    /// Only if it picks this claim.
+    /// Only if its `spec.pick` names this claim.
     pub byo_machine: Option<ByoMachine>,
-    /// Only if that ByoMachine is its infrastructure.
+    /// Only if its `infrastructureRef` names that ByoMachine.
     pub machine: Option<Machine>,
     pub cluster: Option<Cluster>,
 }
@@ -41,7 +42,7 @@ impl<'a> Core<'a> {
         self.session.dynamic_api(Some(namespace), &self.version)
     }
 
-    pub async fn holding(self, host: &ByoHost, holder: &Holder) -> Result<Holding> {
+    pub async fn holding(self, host: &ByoHost, holder: &Holder) -> Result<ClaimHolders> {
         let is_in_spec = host.spec.claim.as_ref().is_some_and(|claim| claim.holder.id == holder.id);
         let namespace = if is_in_spec { host.machine_namespace() } else { host.ns() };
         let byo_machine = self.session.api::<ByoMachine>(namespace).get_opt(&holder.byo_machine).await;
@@ -53,29 +54,29 @@ impl<'a> Core<'a> {
         });
         let clusters = self.session.dynamic_api::<Cluster>(Some(namespace), &self.version);
         let cluster = clusters.get_opt(&holder.cluster).await.to("read the claim's Cluster")?;
-        Ok(Holding { holder: holder.clone(), byo_machine, machine, cluster })
+        Ok(ClaimHolders { holder: holder.clone(), byo_machine, machine, cluster })
     }
 
-    /// Who holds the claim in the host's spec, and who one that the host carries beside or in place of it.
-    pub async fn holdings(self, host: &ByoHost) -> Result<Holdings> {
+    /// The holders of the claim in `spec.claim`, and of a different one in `status.agent.carries`.
+    pub async fn holdings(self, host: &ByoHost) -> Result<HostHolders> {
         let claim = host.spec.claim.as_ref().map(|claim| &claim.holder);
-        let carried = host.carried().map(|carried| &carried.holder);
-        let stray = carried.filter(|carried| claim.is_none_or(|claim| claim.id != carried.id));
+        let claim_status = host.claim_status().map(|claim_status| &claim_status.holder);
+        let stray = claim_status.filter(|claim_status| claim.is_none_or(|claim| claim.id != claim_status.id));
         let look_up = async |holder| match holder {
             Some(holder) => self.holding(host, holder).await.map(Some),
             None => Ok(None),
         };
-        Ok(Holdings { claim: look_up(claim).await?, stray: look_up(stray).await? })
+        Ok(HostHolders { claim: look_up(claim).await?, stray: look_up(stray).await? })
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Holdings {
-    pub claim: Option<Holding>,
-    pub stray: Option<Holding>,
+pub struct HostHolders {
+    pub claim: Option<ClaimHolders>,
+    pub stray: Option<ClaimHolders>,
 }
 
-impl Holdings {
+impl HostHolders {
     /// Refuses during a pause or a move, when a machine that seems to be missing may only be on its way.
     pub fn check_settled(&self, host: &ByoHost) -> Result<(), String> {
         settled("ByoHost", host, false)?;
@@ -86,7 +87,7 @@ impl Holdings {
         }
         match self.stray.as_ref().and_then(|stray| stray.byo_machine.as_ref()) {
             Some(returning) if self.claim.is_none() => Err(format!(
-                "ByoMachine {} is taking its claim back. Once it has, the host can be drained",
+                "ByoMachine {} is restoring its claim. Once it has, the host can be drained",
                 returning.name()
             )),
             _ => Ok(()),
@@ -94,9 +95,9 @@ impl Holdings {
     }
 }
 
-/// Until then nothing says who holds the host.
+/// Until a host of v0.5.0 is adopted it has no `spec.claim`, so its holder is unknown.
 pub fn check_adopted(host: &ByoHost) -> Result<(), String> {
-    match host.awaits_adoption() {
+    match legacy::awaits_adoption(host) {
         true => Err("it is as v0.5.0 left it. Upgrade the manager first; `byohctl doctor` says how".into()),
         false => Ok(()),
     }

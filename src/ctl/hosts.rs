@@ -19,9 +19,8 @@ use super::{
 use crate::{
     api::{
         Object,
-        condition::{self, Condition, ONLINE, READY},
-        host::ByoHost,
-        host_state::Phase,
+        condition::{Condition, Conditions, ONLINE, READY},
+        host::{ByoHost, Phase},
         reason::Reason,
     },
     client::Diagnose,
@@ -32,13 +31,15 @@ use crate::{
 pub struct Found {
     pub host: ByoHost,
     pub whole: Value,
+    /// A watch has shown that it was deleted, or no longer matches the selector.
+    pub is_gone: bool,
 }
 
 impl Found {
     pub fn new(object: DynamicObject) -> Result<Self> {
         let whole = serde_json::to_value(&object)?;
         let host = ByoHost::deserialize(&whole).with_context(|| format!("cannot read host {}", object.name()))?;
-        Ok(Self { host, whole })
+        Ok(Self { host, whole, is_gone: false })
     }
 
     /// One host that cannot be read must not hide the others.
@@ -139,22 +140,22 @@ pub fn report(session: &Session, wanted: &Hosts, outcomes: Vec<Result<(Found, St
     failure::all(failures)
 }
 
-/// The host's name, with its namespace where that is not a given.
+/// The host's name, with its namespace under `--all-namespaces`.
 pub fn title(session: &Session, host: &ByoHost) -> String {
     if session.all_namespaces { format!("{}/{}", host.ns(), host.name()) } else { host.name().to_owned() }
 }
 
 pub fn is_in(host: &ByoHost, phase: Phase) -> bool {
-    host.status.phase == phase.to_string()
+    host.status.phase == Some(phase)
 }
 
 pub fn is_offline(host: &ByoHost) -> bool {
-    condition::find(&host.status.conditions, ONLINE).is_some_and(|online| online.status == "False")
+    host.condition(ONLINE).is_some_and(Condition::is_false)
 }
 
 /// The Ready condition, while it is not true.
 pub fn unready(conditions: &[Condition]) -> Option<&Condition> {
-    condition::find(conditions, READY).filter(|ready| !ready.is_true())
+    conditions.iter().find(|condition| condition.r#type == READY).filter(|ready| !ready.is_true())
 }
 
 pub fn is_fault(condition: &Condition) -> bool {
@@ -162,10 +163,10 @@ pub fn is_fault(condition: &Condition) -> bool {
     condition.severity != "Info" && Reason::reported(&condition.reason).needs_attention()
 }
 
-/// What the host waits for, in the manager's words.
+/// The host's phase, with the reason and message of its Ready condition.
 pub fn state(host: &ByoHost) -> String {
     match unready(&host.status.conditions) {
-        Some(ready) => format!("{} ({}): {}", host.status.phase, ready.reason, ready.message),
+        Some(ready) => format!("{} ({}): {}", host.phase_name(), ready.reason, ready.message),
         None => "Waiting for the manager".into(),
     }
 }

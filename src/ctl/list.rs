@@ -20,8 +20,7 @@ use super::{
 };
 use crate::api::{
     Object,
-    condition::{self, ONLINE},
-    host::ByoHost,
+    condition::{ConditionStatus, Conditions, ONLINE},
     quantity::Quantity,
 };
 
@@ -60,7 +59,7 @@ pub async fn run(session: &Session, selector: &str, watch: bool) -> Result<()> {
 async fn follow(mut printer: Printer<'_>, selector: &str, listed: Vec<Found>) -> Result<()> {
     let key = |found: &Found| (found.host.ns().to_owned(), found.host.name().to_owned());
     let mut shown: BTreeMap<_, _> = listed.into_iter().map(|found| (key(&found), found)).collect();
-    // What a new list has not yet confirmed. Whatever it never confirms went while we were not looking.
+    // The hosts that a relist has not shown yet. Those that it never shows were deleted while no watch ran.
     let mut unconfirmed = BTreeMap::new();
     let api = hosts::api(printer.session, printer.session.scope());
     let mut events = wait::events(api, watcher::Config::default().labels(selector), "hosts".into());
@@ -87,9 +86,8 @@ async fn follow(mut printer: Printer<'_>, selector: &str, listed: Vec<Found>) ->
     Ok(())
 }
 
-/// A host that was deleted, or no longer matches the selector.
 fn gone(mut found: Found) -> Found {
-    found.host.status.phase = "Gone".into();
+    found.is_gone = true;
     found.host.status.conditions.clear();
     found
 }
@@ -104,18 +102,18 @@ impl Printer<'_> {
     fn shows_change(&self, before: &Found, after: &Found) -> bool {
         let now = Timestamp::now();
         match self.session.format {
-            Format::Table => row(&before.host, now) != row(&after.host, now),
+            Format::Table => row(before, now) != row(after, now),
             Format::Json | Format::Yaml => before.whole != after.whole,
         }
     }
 
-    /// Says whether anyone still reads.
+    /// Returns false once standard output is closed.
     fn print(&mut self, hosts: &[Found]) -> Result<bool> {
         let format = self.session.format;
         if format == Format::Table {
             let headings = (!std::mem::replace(&mut self.headed, true)).then(|| HEADINGS.map(String::from));
             let now = Timestamp::now();
-            let rows = headings.into_iter().chain(hosts.iter().map(|found| row(&found.host, now)));
+            let rows = headings.into_iter().chain(hosts.iter().map(|found| row(found, now)));
             let first = usize::from(!self.session.all_namespaces);
             return output::offer(&self.columns.render(rows.map(|row| row[first..].to_vec())));
         }
@@ -129,23 +127,28 @@ impl Printer<'_> {
     }
 }
 
-fn row(host: &ByoHost, now: Timestamp) -> [String; HEADINGS.len()] {
+fn row(Found { host, is_gone, .. }: &Found, now: Timestamp) -> [String; HEADINGS.len()] {
     let report = &host.status.report;
-    let holder = host.spec.claim.as_ref().map(|claim| &claim.holder).or(host.carried().map(|carried| &carried.holder));
-    let online = match condition::find(&host.status.conditions, ONLINE).map(|online| online.status.as_str()) {
-        Some("True") => "yes",
-        Some("False") => "no",
-        _ => "",
+    let holder = host
+        .spec
+        .claim
+        .as_ref()
+        .map(|claim| &claim.holder)
+        .or(host.claim_status().map(|claim_status| &claim_status.holder));
+    let online = match host.condition(ONLINE).map(|online| online.status) {
+        Some(ConditionStatus::True) => "yes",
+        Some(ConditionStatus::False) => "no",
+        Some(ConditionStatus::Unknown) | None => "",
     };
     [
         host.ns().into(),
         host.name().into(),
-        host.status.phase.clone(),
+        if *is_gone { "Gone" } else { host.phase_name() }.into(),
         online.into(),
         if host.spec.unschedulable { "yes" } else { "no" }.into(),
         holder.map(|holder| holder.cluster.clone()).unwrap_or_default(),
         holder.map(|holder| holder.machine.clone()).unwrap_or_default(),
-        // One host's long name for itself must not widen the column for all.
+        // One long `osimage` must not widen the column for all.
         report.hostinfo.osimage.chars().take(40).collect(),
         report.capacity.cpu.as_ref().map(|cpu| cpu.amount().to_string()).unwrap_or_default(),
         size(report.capacity.memory.as_ref()),
@@ -164,7 +167,11 @@ pub fn size(quantity: Option<&Quantity>) -> String {
 mod tests {
     use serde_json::json;
 
-    use super::{super::fixtures::*, *};
+    use super::{super::test_fixtures::*, *};
+
+    fn found(host: crate::api::host::ByoHost) -> Found {
+        Found { whole: json!(host), host, is_gone: false }
+    }
 
     #[test]
     fn a_row_has_the_facts() {
@@ -181,7 +188,7 @@ mod tests {
                 "network": [link("198.51.100.1/24", false), link("192.0.2.7/24", true)],
             },
         }));
-        let row = row(&host, Timestamp::from_second(600).unwrap()).join("|");
+        let row = row(&found(host), Timestamp::from_second(600).unwrap()).join("|");
         assert_eq!(row, "pool|node|Provisioned|yes|yes|blue|machine-a|Debian 13|8|15.5Gi|192.0.2.7|10m||");
     }
 
@@ -196,7 +203,7 @@ mod tests {
         ];
         for (phase, reason, next) in cases {
             let host = host(json!({"status": {"phase": phase, "conditions": [condition("Ready", "False", reason)]}}));
-            assert_eq!(row(&host, Timestamp::UNIX_EPOCH)[12..], [reason, next]);
+            assert_eq!(row(&found(host), Timestamp::UNIX_EPOCH)[12..], [reason, next]);
         }
     }
 }

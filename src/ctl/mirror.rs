@@ -1,4 +1,4 @@
-//! `byohctl mirror`: the release files for an air gap, and the images that must cross it too.
+//! `byohctl mirror`: the release files for an air gap, and the images that must be copied with them.
 
 use std::{
     collections::BTreeMap,
@@ -27,8 +27,8 @@ const AT_ONCE: usize = 4;
 
 #[derive(Debug, Args)]
 pub struct MirrorArgs {
-    /// The folder to fill, or to add to
-    folder: PathBuf,
+    /// The directory to fill, or to add to
+    directory: PathBuf,
     /// The Kubernetes versions, such as v1.34.3
     #[arg(long, value_name = "VERSION", required = true, value_delimiter = ',')]
     kubernetes_version: Vec<String>,
@@ -73,7 +73,7 @@ pub async fn run(args: &MirrorArgs, format: Format) -> Result<()> {
         items.insert(item.path(), item);
     }
     let bars = MultiProgress::new();
-    let copies = stream::iter(items.values()).map(|item| copy(item, &args.folder, &bars)).buffer_unordered(AT_ONCE);
+    let copies = stream::iter(items.values()).map(|item| copy(item, &args.directory, &bars)).buffer_unordered(AT_ONCE);
     let (mut files, mut failures) = (BTreeMap::new(), Vec::new());
     for copied in copies.collect::<Vec<_>>().await {
         match copied {
@@ -84,11 +84,11 @@ pub async fn run(args: &MirrorArgs, format: Format) -> Result<()> {
     failure::all(failures)?;
     output::remark(format!(
         "{} has all {} files. Serve it, and give its URL as spec.mirror of the installer config",
-        args.folder.display(),
+        args.directory.display(),
         files.len()
     ));
 
-    let images = if args.skip_images { Vec::new() } else { images(&plans, &args.folder).await? };
+    let images = if args.skip_images { Vec::new() } else { images(&plans, &args.directory).await? };
     if format != Format::Table {
         let files: Vec<_> = files.iter().map(|(path, sha256)| json!({"path": path, "sha256": sha256})).collect();
         return output::print(output::serialize(&json!({"files": files, "images": images}), format)?);
@@ -122,7 +122,7 @@ fn plans(args: &MirrorArgs) -> Result<Vec<Plan>> {
 }
 
 /// The file's path in the mirror, and its digest.
-async fn copy(item: &Item<'_>, folder: &Path, bars: &MultiProgress) -> Result<(String, String)> {
+async fn copy(item: &Item<'_>, directory: &Path, bars: &MultiProgress) -> Result<(String, String)> {
     let path = item.path();
     let style = ProgressStyle::with_template("{bar:20} {bytes:>10}/{total_bytes:10} {wide_msg}")?;
     let bar = bars.add(ProgressBar::no_length().with_style(style).with_message(path.clone()));
@@ -130,7 +130,7 @@ async fn copy(item: &Item<'_>, folder: &Path, bars: &MultiProgress) -> Result<(S
         bar.set_length(size.unwrap_or(done));
         bar.set_position(done);
     };
-    let copied = item.copy_to(folder, &progress).await;
+    let copied = item.copy_to(directory, &progress).await;
     bar.finish_and_clear();
     let digest = copied?;
     bars.suspend(|| output::remark(format!("Verified {path}")));
@@ -138,7 +138,7 @@ async fn copy(item: &Item<'_>, folder: &Path, bars: &MultiProgress) -> Result<(S
 }
 
 /// Only kubeadm knows the tags of etcd, CoreDNS and pause for every version, so it is asked where it can run.
-async fn images(plans: &[Plan], folder: &Path) -> Result<Vec<Image>> {
+async fn images(plans: &[Plan], directory: &Path) -> Result<Vec<Image>> {
     let here = match (std::env::consts::OS, std::env::consts::ARCH) {
         ("linux", "x86_64") => "amd64",
         ("linux", "aarch64") => "arm64",
@@ -149,7 +149,7 @@ async fn images(plans: &[Plan], folder: &Path) -> Result<Vec<Image>> {
     for plans in plans.chunk_by(|one, next| one.kubernetes_version == next.kubernetes_version) {
         let (version, repository) = (&plans[0].kubernetes_version, &plans[0].containerd.image_repository);
         let sources = match plans.iter().find(|plan| plan.architecture == here) {
-            Some(plan) => ask_kubeadm(&folder.join(Item::new(plan, Component::Kubeadm)?.path()), version).await?,
+            Some(plan) => ask_kubeadm(&directory.join(Item::new(plan, Component::Kubeadm)?.path()), version).await?,
             None => {
                 output::warn(format!(
                     "the list lacks etcd, CoreDNS and pause, since no mirrored kubeadm runs here. On a host, run \

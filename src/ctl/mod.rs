@@ -6,8 +6,6 @@ mod describe;
 mod doctor;
 mod drain;
 mod failure;
-#[cfg(test)]
-mod fixtures;
 mod holding;
 mod hosts;
 mod list;
@@ -16,6 +14,8 @@ mod moving;
 mod output;
 mod release;
 mod session;
+#[cfg(test)]
+mod test_fixtures;
 mod token;
 mod wait;
 

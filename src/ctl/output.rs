@@ -17,7 +17,7 @@ fn harmless(text: &str) -> String {
     text.chars().collect::<Vec<_>>().chunks(1000).map(|part| printable(&String::from_iter(part))).collect()
 }
 
-/// Prints a result, and says whether anyone still reads. A closed pipe is no failure: it must neither cut a change to
+/// Prints a result, and returns false if standard output is closed. A closed pipe is no failure: it must neither cut a change to
 /// several hosts short nor hide an exit code.
 pub fn offer(text: &str) -> Result<bool> {
     let text = harmless(text);

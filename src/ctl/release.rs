@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use super::{
     args::ReleaseArgs,
     failure::{self, Exit, Request},
-    holding::{Core, Holdings, check_adopted},
+    holding::{Core, HostHolders, check_adopted},
     hosts::{self, Found},
     session::Session,
-    wait::{self, Narrator},
+    wait::{self, StatusLine},
 };
 use crate::{
     api::{
@@ -54,8 +54,9 @@ pub async fn run(session: &Session, args: &ReleaseArgs) -> Result<()> {
             Err(error) => outcomes.push(Err(error)),
         }
     }
-    let wait = async |(host, holder), narrator: &mut Narrator| released(session, &host, &holder, narrator).await;
-    outcomes.extend(wait::each(requested, args.patience.timeout, wait).await);
+    let wait =
+        async |(host, holder), status_line: &mut StatusLine| released(session, &host, &holder, status_line).await;
+    outcomes.extend(wait::each(requested, args.wait_args.timeout, wait).await);
     hosts::report(session, &args.hosts, outcomes)
 }
 
@@ -64,7 +65,7 @@ async fn look(core: Core<'_>, host: &ByoHost, skip_uninstall: bool) -> Result<Op
     decision.map_err(|why| Exit::Refused.because(format!("{} is not released: {why}", host.name())))
 }
 
-/// Decides anew on each version of the host, and writes only over that version.
+/// Decides again for each version of the host, and writes with that resourceVersion as a precondition.
 async fn request(core: Core<'_>, host: &ByoHost, confirmed: &Holder, skip_uninstall: bool) -> Result<()> {
     let mut backoff = Backoff::for_requests();
     for _ in 0..TRIES {
@@ -85,19 +86,19 @@ async fn released(
     session: &Session,
     host: &ByoHost,
     holder: &Holder,
-    narrator: &mut Narrator,
+    status_line: &mut StatusLine,
 ) -> Result<(Found, String)> {
     let mut states = hosts::follow(session, host);
     while let Some(Some(found)) = states.try_next().await? {
         let host = &found.host;
         if host.spec.claim.as_ref().is_none_or(|claim| claim.holder.id != holder.id) {
-            if host.progress_of(&holder.id).is_some() {
+            if host.status_of_claim(&holder.id).is_some() {
                 bail!("the request to release {} was withdrawn before the host was reset", host.name());
             }
             return Ok((found, "released".into()));
         }
         let state = hosts::state(host);
-        narrator.say(if hosts::is_offline(host) && !host.has_released(&holder.id) {
+        status_line.say(if hosts::is_offline(host) && !host.has_released(&holder.id) {
             format!("The agent is offline. The request stays, and it resets the host when it returns\n{state}")
         } else {
             state
@@ -107,7 +108,7 @@ async fn released(
 }
 
 /// The claim to release, if there is one, or why the host must be left alone.
-fn decide(host: &ByoHost, holdings: &Holdings, skip_uninstall: bool) -> Result<Option<Holder>, String> {
+fn decide(host: &ByoHost, holdings: &HostHolders, skip_uninstall: bool) -> Result<Option<Holder>, String> {
     check_adopted(host)?;
     let Some(target) = holdings.stray.as_ref().or(holdings.claim.as_ref()) else { return Ok(None) };
     holdings.check_settled(host)?;
@@ -149,7 +150,7 @@ fn change(host: &ByoHost, holder: &Holder, skip_uninstall: bool, now: Timestamp)
 #[cfg(test)]
 mod tests {
     use super::{
-        super::{fixtures::*, holding::Holding},
+        super::{holding::ClaimHolders, test_fixtures::*},
         *,
     };
     use crate::api::names;
@@ -157,9 +158,10 @@ mod tests {
     #[test]
     fn only_what_no_machine_holds_is_released() {
         let with = |claim: Value, status: Value| host(json!({"spec": {"claim": claim}, "status": status}));
-        let (node, leaving) = (with(claim("a"), carrying("a")), with(releasing("a"), carrying("a")));
-        let (lost, mixed) = (with(Value::Null, carrying("b")), with(releasing("a"), carrying("b")));
-        let in_cluster = |cluster| Some(Holding { cluster: serde_json::from_value(cluster).unwrap(), ..unheld("a") });
+        let (node, leaving) = (with(claim("a"), agent_with_claim("a")), with(releasing("a"), agent_with_claim("a")));
+        let (lost, mixed) = (with(Value::Null, agent_with_claim("b")), with(releasing("a"), agent_with_claim("b")));
+        let in_cluster =
+            |cluster| Some(ClaimHolders { cluster: serde_json::from_value(cluster).unwrap(), ..unheld("a") });
         let moving = json!({"metadata": {"annotations": {names::DELETE_FOR_MOVE: ""}}});
         let cases = [
             (&with(Value::Null, json!({"agent": {}})), None, None, false, Ok(None)),
@@ -169,7 +171,7 @@ mod tests {
             (&leaving, Some(held("a")), None, false, Err("host drain")),
             (&leaving, Some(held("a")), None, true, Ok(Some("a"))),
             (&lost, None, Some(unheld("b")), false, Ok(Some("b"))),
-            (&lost, None, Some(held("b")), true, Err("taking its claim back")),
+            (&lost, None, Some(held("b")), true, Err("restoring its claim")),
             (&mixed, Some(unheld("a")), Some(unheld("b")), false, Ok(Some("b"))),
             (&mixed, Some(held("a")), Some(unheld("b")), true, Err("host drain")),
             (&mixed, Some(unheld("a")), Some(held("b")), true, Err("host drain")),
@@ -181,7 +183,7 @@ mod tests {
             (&with(Value::Null, json!({"hostinfo": {"osname": "linux"}})), None, None, false, Err("v0.5.0")),
         ];
         for (number, (host, claim, stray, skip_uninstall, expected)) in cases.into_iter().enumerate() {
-            match (decide(host, &Holdings { claim, stray }, skip_uninstall), expected) {
+            match (decide(host, &HostHolders { claim, stray }, skip_uninstall), expected) {
                 (Ok(holder), Ok(id)) if holder.as_ref().map(|holder| holder.id.as_str()) == id => {}
                 (Err(why), Err(part)) if why.contains(part) => {}
                 (decision, _) => panic!("case {number}: {decision:?}"),

@@ -66,7 +66,7 @@ impl Session {
         (!self.all_namespaces).then_some(&self.namespace)
     }
 
-    /// The scope, to end a sentence with.
+    /// The namespace or all namespaces, as the end of a message.
     pub fn place(&self) -> String {
         self.scope().map_or("in any namespace".into(), |namespace| format!("in namespace {namespace}"))
     }
@@ -152,19 +152,19 @@ async fn config(global: &Global) -> Result<Config> {
     config.map_err(|error| anyhow!("cannot use the kubeconfig: {error}. {choices}"))
 }
 
-/// Reads the file once, since it may be a pipe. The files that it names are relative to its folder.
+/// Reads the file once, since it may be a pipe. The files that it names are relative to its directory.
 fn read(path: &Path) -> Result<Kubeconfig> {
     let mut parsed = kubeconfig::parse(&std::fs::read(path)?)?;
-    let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
+    let directory = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
     let clusters = parsed.clusters.iter_mut().filter_map(|named| named.cluster.as_mut());
     let mut files: Vec<_> = clusters.filter_map(|cluster| cluster.certificate_authority.as_mut()).collect();
     for user in parsed.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut()) {
         files.extend([&mut user.client_certificate, &mut user.client_key, &mut user.token_file].into_iter().flatten());
-        // A bare program name is looked up on PATH.
+        // A bare binary name is looked up on PATH.
         files.extend(user.exec.as_mut().and_then(|exec| exec.command.as_mut()).filter(|name| name.contains('/')));
     }
     for file in files.into_iter().filter(|file| !file.is_empty()) {
-        *file = folder.join(&*file).to_string_lossy().into_owned();
+        *file = directory.join(&*file).to_string_lossy().into_owned();
     }
     Ok(parsed)
 }

@@ -21,7 +21,7 @@ use super::{
 use crate::api::{
     Object,
     bootstrap_kubeconfig::{BootstrapKubeconfig, TokenSpec},
-    condition::{self, READY},
+    condition::{Conditions, READY},
     names,
 };
 
@@ -56,7 +56,7 @@ pub async fn create(session: &Session, args: TokenArgs) -> Result<()> {
     if printed.is_ok() {
         let lifetime = humantime::format_duration(wanted.spec.lifetime());
         remark(format!(
-            "This token enrols hosts in namespace {namespace} for {lifetime}; {revoke} revokes it. On each host, run \
+            "This token enrolls hosts in namespace {namespace} for {lifetime}; {revoke} revokes it. On each host, run \
              `byoh-hostagent --bootstrap-kubeconfig FILE --namespace {namespace}`"
         ));
     } else if api.delete(name, &DeleteParams::default()).await.is_err() {
@@ -86,7 +86,7 @@ pub async fn issued(
             if !token.status.bootstrap_kubeconfig_data.is_empty() {
                 return Ok(token);
             }
-            if let Some(ready) = condition::find(&token.status.conditions, READY).filter(|ready| !ready.is_true()) {
+            if let Some(ready) = token.condition(READY).filter(|ready| !ready.is_true()) {
                 excuse = format!("{}: {}", ready.reason, ready.message);
             }
         }

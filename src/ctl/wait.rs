@@ -17,7 +17,7 @@ use super::{
 };
 use crate::client::{self, Diagnose, describe};
 
-/// The events of a watch. An outage is remarked on once and outlasted; a refusal is an error.
+/// The events of a watch. An outage is reported once and retried; a 401 or 403 is an error.
 pub fn events<K>(api: Api<K>, config: Config, what: String) -> BoxStream<'static, Result<Event<K>>>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -72,12 +72,12 @@ pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option
 }
 
 /// Tells what one host waits for, whenever that changes.
-pub struct Narrator {
+pub struct StatusLine {
     host: String,
     last: String,
 }
 
-impl Narrator {
+impl StatusLine {
     pub fn say(&mut self, state: String) {
         if state != self.last {
             remark(format!("{}: {}", self.host, indented(&state, 2)));
@@ -90,19 +90,19 @@ impl Narrator {
 pub async fn each<I, T>(
     hosts: impl IntoIterator<Item = (String, I)>,
     limit: Duration,
-    wait: impl AsyncFn(I, &mut Narrator) -> Result<T>,
+    wait: impl AsyncFn(I, &mut StatusLine) -> Result<T>,
 ) -> Vec<Result<T>> {
     // Each watch is a connection, and macOS allows a process 256 files.
     let turns = Semaphore::new(32);
     let one = async |(host, item)| {
-        let mut narrator = Narrator { host, last: String::new() };
+        let mut status_line = StatusLine { host, last: String::new() };
         let waiting = async {
             let _turn = turns.acquire().await?;
-            wait(item, &mut narrator).await
+            wait(item, &mut status_line).await
         };
         within(limit, waiting).await.unwrap_or_else(|| {
-            let (host, waited) = (narrator.host, humantime::format_duration(limit));
-            let state = indented(&narrator.last, 2);
+            let (host, waited) = (status_line.host, humantime::format_duration(limit));
+            let state = indented(&status_line.last, 2);
             Err(Exit::TimedOut.because(format!(
                 "{host} is not done after {waited}. What was asked for goes on; run the command again to see it \
                  through\n  {state}"

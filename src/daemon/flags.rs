@@ -1,4 +1,4 @@
-//! Command lines as they were written for v0.5.0's Go programs.
+//! Command lines as they were written for v0.5.0's Go binaries.
 
 use std::ffi::OsString;
 

@@ -65,7 +65,7 @@ impl ListenAddress {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     #[test]
     fn addresses_as_go_writes_them() {

@@ -46,7 +46,7 @@ pub fn start_logging(flags: &LogFlags) {
     }
 }
 
-/// Says why the program or a task ends, whatever the filter lets through.
+/// Says why the binary or a task ends, whatever the filter lets through.
 pub fn last_words(message: &str) {
     let _ = match FORMAT.get() {
         Some(LogFormat::Json) => {

@@ -4,7 +4,11 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use crate::daemon::{ListenAddress, LogFlags, go_arguments, go_switches};
+use super::controllers::Settings;
+use crate::{
+    api::core::WatchFilter,
+    daemon::{ListenAddress, LogFlags, go_arguments, go_switches},
+};
 
 /// The controllers and webhooks of the Cluster API provider for hosts that you already own
 #[derive(Debug, Parser)]
@@ -22,11 +26,11 @@ pub struct Flags {
     #[arg(long, value_name = "VALUE")]
     watch_filter: Option<String>,
 
-    /// Reconcile only while holding the leader's Lease, so that several replicas can run
+    /// Reconcile only while holding the leader election Lease, so that several replicas can run
     #[arg(long, visible_alias = "enable-leader-election")]
     pub leader_elect: bool,
 
-    /// Where the leader's Lease is kept [default: the manager's own namespace]
+    /// The namespace of the leader election Lease [default: the manager's own namespace]
     #[arg(long, env = "POD_NAMESPACE", value_name = "NAMESPACE")]
     pub leader_election_namespace: Option<String>,
 
@@ -34,33 +38,33 @@ pub struct Flags {
     #[arg(long, default_value_t = 9443, value_name = "PORT")]
     pub webhook_port: u16,
 
-    /// The folder with the webhooks' tls.crt and tls.key, which are read again when they change
+    /// The directory with the webhooks' tls.crt and tls.key, which are read again when they change
     #[arg(long, default_value = "/tmp/k8s-webhook-server/serving-certs", value_name = "DIR")]
     pub webhook_cert_dir: PathBuf,
 
-    /// Where /metrics is served; 0 for nowhere
+    /// Where /metrics is served; 0 turns it off
     #[arg(long, default_value = ":8080", value_name = "ADDRESS")]
     pub metrics_addr: ListenAddress,
 
-    /// Where /healthz and /readyz are served; 0 for nowhere
+    /// Where /healthz and /readyz are served; 0 turns it off
     #[arg(long, alias = "health-addr", default_value = ":8081", value_name = "ADDRESS")]
     pub health_probe_bind_address: ListenAddress,
 
-    /// How long a host may send no heartbeat before it is offline. Agents beat three times as often
+    /// How long a host may send no heartbeat before it is offline. Agents send three heartbeats in that time
     #[arg(long, default_value = "90s", value_parser = duration, value_name = "DURATION")]
-    pub host_offline_after: Duration,
+    host_offline_after: Duration,
 
     /// How long a deleted machine waits for its host to be clean before the host is quarantined
     #[arg(long, default_value = "5m", value_parser = duration, value_name = "DURATION")]
-    pub release_timeout: Duration,
+    release_timeout: Duration,
 
-    /// Let a token enrol hosts in any namespace, not only in its BootstrapKubeconfig's
+    /// Let a token enroll hosts in any namespace, not only in its BootstrapKubeconfig's
     #[arg(long)]
-    pub allow_cross_namespace_hosts: bool,
+    allow_cross_namespace_hosts: bool,
 
-    /// Let v0.5.0's agent enrol with a token. Those that have their certificate work without this
+    /// Let v0.5.0's agent enroll with a token. Those that have their certificate work without this
     #[arg(long)]
-    pub enroll_legacy_agents: bool,
+    enroll_legacy_agents: bool,
 
     /// With "enable", every new key waits for `byohctl host approve`
     #[arg(long, env = "MANUAL_CSR_APPROVAL", default_value = "disable", value_name = "enable|disable")]
@@ -83,16 +87,17 @@ impl Flags {
         Self::from_arg_matches(&command.try_get_matches_from(arguments)?)
     }
 
-    pub fn namespace(&self) -> Option<&str> {
-        self.namespace.as_deref().filter(|namespace| !namespace.is_empty())
-    }
-
-    pub fn watch_filter(&self) -> Option<&str> {
-        self.watch_filter.as_deref().filter(|value| !value.is_empty())
-    }
-
-    pub fn approves_by_hand(&self) -> bool {
-        self.manual_csr_approval == "enable"
+    pub fn settings(&self) -> Settings {
+        let given = |flag: &Option<String>| flag.clone().filter(|value| !value.is_empty());
+        Settings {
+            namespace: given(&self.namespace),
+            watch_filter: WatchFilter(given(&self.watch_filter)),
+            host_offline_after: self.host_offline_after,
+            release_timeout: self.release_timeout,
+            allow_cross_namespace_hosts: self.allow_cross_namespace_hosts,
+            enroll_legacy_agents: self.enroll_legacy_agents,
+            manual_csr_approval: self.manual_csr_approval == "enable",
+        }
     }
 }
 
@@ -110,12 +115,13 @@ mod tests {
         assert!(flags.leader_elect);
         assert_eq!((flags.metrics_addr.to_string(), flags.log.verbosity), ("127.0.0.1:8080".into(), 4));
         let flags = read("m --leader-elect=false --namespace= --watch-filter=").unwrap();
-        assert_eq!((flags.leader_elect, flags.namespace(), flags.watch_filter()), (false, None, None));
+        let Settings { namespace, watch_filter, .. } = flags.settings();
+        assert_eq!((flags.leader_elect, namespace, watch_filter.0), (false, None, None));
     }
 
     #[test]
     fn the_reference_is_current() {
-        crate::reference::check_flags(go_switches(Flags::command()));
+        crate::tests::reference::check_flags(go_switches(Flags::command()));
     }
 
     #[test]

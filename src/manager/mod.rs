@@ -1,33 +1,25 @@
-//! The manager: one reconciler per kind, the certificate approver, and the admission webhooks.
+//! The manager: one controller per kind, and the admission webhooks.
 //!
-//! Watches wake it and nothing polls. It stays correct with a stale cache, a crash between any two writes, or a
-//! second manager that believes it leads.
+//! It stays correct with a stale cache, a crash between any two writes, or a second manager that believes it is the
+//! leader. Imports point downwards in this list, and `tests::layers` keeps them so:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | this file, `watches`, `flags` | Start-up, and which change enqueues which object |
+//! | `controllers` | One module per kind: observe, decide, apply |
+//! | `webhook` | Admission |
+//! | `legacy` | All that exists only for v0.5.0's hosts |
+//! | `scheduler`, `workload` | Which host a machine gets; the Nodes of workload clusters |
+//! | `runtime` | Caches, queues, patches, Events and leader election, for any kind |
 
-mod approver;
-mod cache;
-mod census;
-mod cluster;
-mod context;
-mod events;
+pub(crate) mod controllers;
 mod flags;
-mod host;
-mod installer_config;
-mod leader;
 mod legacy;
-mod liveness;
-mod machine;
-mod metrics;
-mod moved;
-mod pool;
-mod queue;
-mod schedule;
-mod template;
-mod token;
-mod voucher;
+pub(crate) mod runtime;
+pub(crate) mod scheduler;
 mod watches;
 mod webhook;
-mod workload;
-mod writes;
+pub(crate) mod workload;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -37,7 +29,11 @@ use kube::{Client, Config, config::Kubeconfig};
 use prometheus_client::registry::Registry;
 use tokio_util::sync::CancellationToken;
 
-use self::{context::Context, flags::Flags, leader::Election, metrics::Metrics};
+use self::{
+    controllers::{Context, Metrics},
+    flags::Flags,
+    runtime::LeaderElection,
+};
 use crate::{
     api::core::CoreVersion,
     client::{self, Backoff},
@@ -60,22 +56,21 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
 
     let mut registry = daemon::new_registry();
     let metrics = Metrics::register(&mut registry);
-    // Every replica serves the webhooks. They outlive the reconcilers, whose last writes pass through them.
-    let webhooks = webhook::start(client.clone(), &flags, &mut registry).await?;
+    // Every replica serves the webhooks. They outlive the controllers, whose last writes pass through them.
+    let webhooks = webhook::start(client.clone(), flags.webhook_port, &flags.webhook_cert_dir, &mut registry).await?;
     serve_probes_and_metrics(&flags, registry).await?;
     tracing::info!(version = crate::api::VERSION, "serving webhooks on port {}", flags.webhook_port);
 
-    let flags = Arc::new(flags);
     if flags.leader_elect {
-        let mut election = Election::new(client.clone(), &lease_namespace);
-        while shutdown.run_until_cancelled(election.win()).await.is_some() {
+        let mut election = LeaderElection::new(client.clone(), &lease_namespace);
+        while shutdown.run_until_cancelled(election.acquire()).await.is_some() {
             tokio::select! {
-                () = reconcile(client.clone(), flags.clone(), &metrics, &shutdown) => election.resign().await,
-                () = election.hold() => tracing::warn!("lost the leader's Lease; standing by"),
+                () = run_controllers(client.clone(), &flags, &metrics, &shutdown) => election.release().await,
+                () = election.renew() => tracing::warn!("lost the leader election Lease; standing by"),
             }
         }
     } else {
-        reconcile(client, flags, &metrics, &shutdown).await;
+        run_controllers(client, &flags, &metrics, &shutdown).await;
     }
     webhooks.stop().await;
     Ok(())
@@ -112,29 +107,18 @@ async fn serve_probes_and_metrics(flags: &Flags, registry: Registry) -> anyhow::
     Ok(())
 }
 
-/// Runs the reconcilers until shutdown, and lets the passes that have begun finish. Dropping it ends them at once.
-async fn reconcile(client: Client, flags: Arc<Flags>, metrics: &Metrics, shutdown: &CancellationToken) {
+/// Runs until shutdown, and lets the reconciles in progress finish. Dropping it ends them at once.
+async fn run_controllers(client: Client, flags: &Flags, metrics: &Metrics, shutdown: &CancellationToken) {
     let leading = metrics.lead();
     let Some(core) = shutdown.run_until_cancelled(wait_for_cluster_api(&client)).await else { return };
-    let ctx = Arc::new(Context::new(client, flags, core));
-    let _end_of_term = ctx.term.clone().drop_guard();
+    let ctx = Arc::new(Context::new(client, flags.settings(), core, metrics.durations.clone()));
+    let _tasks = ctx.tasks.cancel_on_drop();
     if shutdown.run_until_cancelled(watches::start(&ctx)).await.is_none() {
         return;
     }
-    leading.publish(ctx.census.clone());
+    leading.publish(ctx.fleet_metrics.clone());
     tracing::info!(cluster_api = core.as_str(), "reconciling");
-    let (queues, durations, metrics) = (&ctx.queues, &metrics.durations, &metrics.passes);
-    tokio::join!(
-        queues.machines.run(16, |key| machine::reconcile(ctx.clone(), key, durations.clone()), metrics, shutdown),
-        queues.hosts.run(8, |key| host::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.clusters.run(2, |key| cluster::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.templates.run(1, |key| template::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.tokens.run(2, |key| token::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.installer_configs.run(8, |key| installer_config::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.requests.run(4, |key| approver::reconcile(ctx.clone(), key), metrics, shutdown),
-        shutdown.run_until_cancelled(watches::notice_silent_hosts(&ctx)),
-        shutdown.run_until_cancelled(legacy::grants::close(&ctx)),
-    );
+    controllers::run(&ctx, &metrics.queues, shutdown).await;
 }
 
 async fn wait_for_cluster_api(client: &Client) -> CoreVersion {

@@ -1,368 +1,259 @@
-//! Every watch on the management cluster: what is kept of each kind, and whom a change wakes.
+//! Every watch on the management cluster, and which objects each change enqueues.
+//!
+//! A handler runs with its own kind's cache locked, so it must not read that cache.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::{
-    certificates::v1::CertificateSigningRequest,
-    coordination::v1::Lease,
-    rbac::v1::{Role, RoleBinding},
-};
-use kube::{
-    Api,
-    core::{NamespaceScope, ObjectMeta},
-    runtime::watcher::Config,
-};
+use kube::{Api, Resource, core::NamespaceScope, runtime::watcher::Config};
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    approver::{self, OpenRequest},
-    cache::{Cache, Cached, follow},
-    context::Context,
-    host::access::{Grant, Heartbeat},
-    legacy::links,
-    liveness::Presence,
-    machine::placement,
-    pool,
-    queue::Key,
-    workload,
+    controllers::{
+        Context, machine,
+        views::{AccessView, LeaseView, PendingCsr},
+    },
+    runtime::{Cache, ObjectKey},
+    scheduler::Connectivity,
 };
 use crate::api::{
     Object,
-    bootstrap_kubeconfig::BootstrapKubeconfig,
     cluster::ByoCluster,
     core::{Cluster, Machine},
     host::ByoHost,
-    installer::K8sInstallerConfig,
-    machine::{ByoMachine, ByoMachineTemplate},
+    machine::ByoMachine,
     names,
 };
 
-/// Returns once every cache is filled: before that, an object's absence means nothing.
+/// Gets the old and the new view of an object.
+type Handler<V> = fn(&Context, &ObjectKey, Option<&V>, Option<&V>);
+
+/// Returns once every cache has synced: before that, an object's absence means nothing.
 pub async fn start(ctx: &Arc<Context>) {
-    async fn watch<K: Cached<Scope: NamespaceScope>>(ctx: &Arc<Context>, kind: &K::DynamicType, config: Config) {
-        let api = match ctx.flags.namespace() {
-            Some(namespace) => Api::all_with(ctx.client.clone(), kind).constrain(namespace),
-            None => Api::all_with(ctx.client.clone(), kind),
-        };
-        follow::<K>(ctx, api, config).await;
-    }
-    let (all, derived) = (Config::default, || Config::default().labels(names::HOST_ACCESS));
+    let (all, host_access) = (Config::default, || Config::default().labels(names::HOST_ACCESS));
+    let record_outage = {
+        let ctx = ctx.clone();
+        move || ctx.scheduler.liveness.record_outage(Instant::now())
+    };
+    let leases = (api(ctx, &()), host_access());
+    let csrs = (Api::all(ctx.client.clone()), all());
     tokio::join!(
-        watch::<ByoHost>(ctx, &(), all()),
-        watch::<ByoMachine>(ctx, &(), all()),
-        watch::<ByoCluster>(ctx, &(), all()),
-        watch::<ByoMachineTemplate>(ctx, &(), all()),
-        watch::<BootstrapKubeconfig>(ctx, &(), all()),
-        watch::<K8sInstallerConfig>(ctx, &(), all()),
-        watch::<Machine>(ctx, &ctx.core, all()),
-        watch::<Cluster>(ctx, &ctx.core, all()),
-        watch::<Role>(ctx, &(), derived()),
-        watch::<RoleBinding>(ctx, &(), derived()),
-        watch::<Lease>(ctx, &(), derived()),
-        follow::<CertificateSigningRequest>(ctx, Api::all(ctx.client.clone()), all()),
+        watch(ctx, &ctx.hosts.cache, &(), all(), host_changed),
+        watch(ctx, &ctx.byo_machines.cache, &(), all(), byo_machine_changed),
+        watch(ctx, &ctx.byo_clusters.cache, &(), all(), byo_cluster_changed),
+        watch(ctx, &ctx.templates.cache, &(), all(), |ctx, key, _, _| ctx.queues.templates.add(key.clone())),
+        watch(ctx, &ctx.bootstrap_kubeconfigs.cache, &(), all(), |ctx, key, _, _| {
+            ctx.queues.bootstrap_kubeconfigs.add(key.clone());
+        }),
+        watch(ctx, &ctx.installer_configs.cache, &(), all(), |ctx, key, _, _| {
+            ctx.queues.installer_configs.add(key.clone());
+        }),
+        watch(ctx, &ctx.machines, &ctx.core_version, all(), machine_changed),
+        watch(ctx, &ctx.clusters, &ctx.core_version, all(), cluster_changed),
+        watch(ctx, &ctx.roles.cache, &(), host_access(), access_changed),
+        watch(ctx, &ctx.role_bindings.cache, &(), host_access(), access_changed),
+        ctx.leases.cache.watch(&ctx.tasks, leases, bind(ctx, lease_changed), record_outage),
+        ctx.csrs.watch(&ctx.tasks, csrs, bind(ctx, csr_changed), || {}),
     );
-    placement::line_up(ctx);
-    ctx.spawn(pool::tend(ctx.clone()));
-    ctx.spawn(workload::end_idle_watches(ctx.clone()));
+    machine::restore_scheduling_queue(ctx);
+    ctx.tasks.spawn(run_timers(ctx.clone()));
 }
 
-pub async fn notice_silent_hosts(ctx: &Context) {
+async fn watch<K, V>(
+    ctx: &Arc<Context>,
+    cache: &Arc<Cache<K, V>>,
+    kind: &K::DynamicType,
+    config: Config,
+    handler: Handler<V>,
+) where
+    K: Resource<Scope: NamespaceScope> + Clone + DeserializeOwned + Debug + Send + 'static,
+    V: Serialize + DeserializeOwned + 'static,
+{
+    cache.watch(&ctx.tasks, (api(ctx, kind), config), bind(ctx, handler), || {}).await;
+}
+
+/// For the namespace in `--namespace`, or for all.
+fn api<K: Resource<Scope: NamespaceScope>>(ctx: &Context, kind: &K::DynamicType) -> Api<K> {
+    let all = Api::all_with(ctx.client.clone(), kind);
+    match &ctx.settings.namespace {
+        Some(namespace) => all.constrain(namespace),
+        None => all,
+    }
+}
+
+/// The context owns the cache that owns the handler, so the handler's reference back is weak.
+fn bind<V>(ctx: &Arc<Context>, handler: Handler<V>) -> impl Fn(&ObjectKey, Option<&V>, Option<&V>) + use<V> {
+    let ctx = Arc::downgrade(ctx);
+    move |key, old, new| {
+        if let Some(ctx) = ctx.upgrade() {
+            handler(&ctx, key, old, new);
+        }
+    }
+}
+
+async fn run_timers(ctx: Arc<Context>) {
+    let flush_scheduler = ctx.scheduler.run(|namespaces| {
+        let in_them = |key: &ObjectKey| namespaces.contains(&key.namespace);
+        ctx.byo_clusters.cache.keys().into_iter().filter(in_them).for_each(|key| ctx.queues.clusters.add(key));
+        ctx.templates.cache.keys().into_iter().filter(in_them).for_each(|key| ctx.queues.templates.add(key));
+    });
+    tokio::join!(flush_scheduler, expire_heartbeats(&ctx), ctx.workload.close_idle_watches());
+}
+
+async fn expire_heartbeats(ctx: &Context) {
     loop {
         let now = Instant::now();
-        let (silent, next) = ctx.liveness.expire(now);
-        silent.iter().for_each(|host| presence_changed(ctx, host));
+        let (offline, next) = ctx.scheduler.liveness.expire(now);
+        offline.iter().for_each(|host| connectivity_changed(ctx, host));
         sleep_until(next.max(now + Duration::from_millis(500))).await;
     }
 }
 
-fn presence_changed(ctx: &Context, host: &Key) {
-    pool::presence_changed(ctx, host);
-    wake_host_and_its_machines(ctx, host);
+fn connectivity_changed(ctx: &Context, host: &ObjectKey) {
+    ctx.scheduler.connectivity_changed(host);
+    enqueue_host_and_its_machines(ctx, host);
 }
 
-fn wake_host_and_its_machines(ctx: &Context, host: &Key) {
+fn enqueue_host_and_its_machines(ctx: &Context, host: &ObjectKey) {
     ctx.queues.hosts.add(host.clone());
-    for machine in ctx.caches.byo_machines_by_picked_host.under(host) {
-        ctx.queues.machines.add(host.beside(&machine));
+    for byo_machine in ctx.indexes.byo_machines_by_host.names(host) {
+        ctx.queues.machines.add(host.sibling(&byo_machine));
     }
 }
 
-fn trim(metadata: &mut ObjectMeta) {
-    metadata.managed_fields = None;
-    if let Some(annotations) = &mut metadata.annotations {
-        annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+fn enqueue_machines_of(ctx: &Context, cluster: &ObjectKey) {
+    for byo_machine in ctx.indexes.byo_machines_by_cluster.names(cluster) {
+        ctx.queues.machines.add(cluster.sibling(&byo_machine));
     }
 }
 
-/// The part of `Cached` that is the same for our own kinds.
-macro_rules! cached_whole_in {
-    ($cache:ident) => {
-        type View = Self;
-
-        fn cache(ctx: &Context) -> &Cache<Self> {
-            &ctx.caches.$cache
-        }
-
-        fn view(mut self) -> Self {
-            trim(&mut self.metadata);
-            self
-        }
-    };
+fn enqueue_legacy_hosts_of(ctx: &Context, byo_machine: &ObjectKey) {
+    ctx.legacy.hosts_of(byo_machine).into_iter().for_each(|host| ctx.queues.hosts.add(host));
 }
 
-impl Cached for ByoHost {
-    cached_whole_in!(hosts);
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
-        ctx.census.host_changed([old, new].map(|host| host.filter(|host| ctx.is_ours(*host))));
-        pool::host_changed(ctx, key, new.filter(|host| ctx.is_ours(*host)));
-        let [from, to] = [old, new].map(|host| {
-            let claim = host?.spec.claim.as_ref().filter(|claim| claim.release.is_some())?;
-            Some(key.beside(&claim.holder.machine))
-        });
-        ctx.caches.hosts_by_released_machine.relocate(&key.name, from.as_ref(), to.as_ref());
-        links::host_changed(ctx, key, old, new);
-        wake_host_and_its_machines(ctx, key);
-        for request in ctx.caches.open_requests_by_host.under(key) {
-            ctx.queues.requests.add(Key::new("", &request));
-        }
-    }
-}
-
-impl Cached for ByoMachine {
-    cached_whole_in!(byo_machines);
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
-        ctx.census.machine_changed([old, new].map(|machine| machine.filter(|machine| ctx.is_ours(*machine))));
-        let [from, to] = [old, new].map(|machine| Some(key.beside(machine?.label(names::CLUSTER_NAME)?)));
-        if from != to {
-            ctx.caches.byo_machines_by_cluster.relocate(&key.name, from.as_ref(), to.as_ref());
-            // A ByoCluster that is being deleted counts its machines.
-            if let Some(cluster) = from.and_then(|cluster| ctx.caches.clusters.get(&cluster)) {
-                ctx.queues.clusters.add(key.beside(&cluster.spec.infrastructure_ref.name));
-            }
-        }
-        node_changed(ctx, key, old, new);
-        let picks = [old, new].map(|machine| machine?.spec.pick.as_ref());
-        if picks[0] != picks[1] {
-            let [from, to] = picks.map(|pick| Some(key.beside(&pick?.host)));
-            ctx.caches.byo_machines_by_picked_host.relocate(&key.name, from.as_ref(), to.as_ref());
-            from.into_iter().chain(to).for_each(|host| ctx.queues.hosts.add(host));
-        }
-        links::machine_changed(ctx, key, old, new);
-        ctx.queues.machines.add(key.clone());
-        ctx.queues.installer_configs.add(key.clone());
-    }
-}
-
-/// A cluster's first node lets its other machines take hosts whose subnets overlap the cluster's ranges.
-fn node_changed(ctx: &Context, key: &Key, old: Option<&ByoMachine>, new: Option<&ByoMachine>) {
-    let [from, to] = [old, new].map(|machine| {
-        let node = machine.filter(|machine| machine.provider_id().is_some())?;
-        Some(key.beside(node.label(names::CLUSTER_NAME)?))
+fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Option<&ByoHost>) {
+    ctx.fleet_metrics.host_changed([old, new].map(|host| host.filter(|host| ctx.manages(*host))));
+    ctx.scheduler.host_changed(key, new.filter(|host| ctx.manages(*host)));
+    let [from, to] = [old, new].map(|host| {
+        let claim = host?.spec.claim.as_ref().filter(|claim| claim.release.is_some())?;
+        Some(key.sibling(&claim.holder.machine))
     });
-    let first_of = to.as_ref().filter(|cluster| ctx.caches.nodes_by_cluster.is_empty_under(cluster));
+    ctx.indexes.releasing_hosts_by_machine.update(&key.name, from.as_ref(), to.as_ref());
+    ctx.legacy.host_changed(key, old, new).into_iter().for_each(|byo_machine| ctx.queues.machines.add(byo_machine));
+    enqueue_host_and_its_machines(ctx, key);
+    for csr in ctx.indexes.pending_csrs_by_host.names(key) {
+        ctx.queues.csrs.add(ObjectKey::new("", &csr));
+    }
+}
+
+fn byo_machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMachine>, new: Option<&ByoMachine>) {
+    ctx.fleet_metrics.machine_changed([old, new].map(|machine| machine.filter(|machine| ctx.manages(*machine))));
+    let cluster_of = |byo_machine: &ByoMachine| Some(key.sibling(byo_machine.label(names::CLUSTER_NAME)?));
+
+    let [from, to] = [old, new].map(|byo_machine| cluster_of(byo_machine?));
     if from != to {
-        ctx.caches.nodes_by_cluster.relocate(&key.name, from.as_ref(), to.as_ref());
-    }
-    first_of.into_iter().for_each(|cluster| wake_machines_of(ctx, cluster));
-}
-
-fn wake_machines_of(ctx: &Context, cluster: &Key) {
-    for machine in ctx.caches.byo_machines_by_cluster.under(cluster) {
-        ctx.queues.machines.add(cluster.beside(&machine));
-    }
-}
-
-impl Cached for ByoCluster {
-    cached_whole_in!(byo_clusters);
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
-        ctx.queues.clusters.add(key.clone());
-        // Its spec says what a machine's failure domain means, and whether its host's subnets matter.
-        let respecified = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
-        if let Some(cluster) = respecified.and_then(|byo| byo.core_owner("Cluster")) {
-            wake_machines_of(ctx, &key.beside(cluster));
-        }
-    }
-}
-
-impl Cached for ByoMachineTemplate {
-    cached_whole_in!(templates);
-
-    fn changed(ctx: &Context, key: &Key, _: Option<&Self>, _: Option<&Self>) {
-        ctx.queues.templates.add(key.clone());
-    }
-}
-
-impl Cached for BootstrapKubeconfig {
-    cached_whole_in!(tokens);
-
-    fn changed(ctx: &Context, key: &Key, _: Option<&Self>, _: Option<&Self>) {
-        ctx.queues.tokens.add(key.clone());
-    }
-}
-
-impl Cached for K8sInstallerConfig {
-    cached_whole_in!(installer_configs);
-
-    fn changed(ctx: &Context, key: &Key, _: Option<&Self>, _: Option<&Self>) {
-        ctx.queues.installer_configs.add(key.clone());
-    }
-}
-
-impl Cached for Machine {
-    type View = Self;
-
-    fn cache(ctx: &Context) -> &Cache<Self> {
-        &ctx.caches.machines
-    }
-
-    fn view(mut self) -> Self {
-        self.trim();
-        self
-    }
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
-        if let Some(machine) = new.or(old) {
-            ctx.queues.machines.add(key.beside(&machine.spec.infrastructure_ref.name));
-            links::wake_hosts_of(ctx, &key.beside(&machine.spec.infrastructure_ref.name));
-        }
-        for host in ctx.caches.hosts_by_released_machine.under(key) {
-            ctx.queues.hosts.add(key.beside(&host));
-        }
-    }
-}
-
-impl Cached for Cluster {
-    type View = Self;
-
-    fn cache(ctx: &Context) -> &Cache<Self> {
-        &ctx.caches.clusters
-    }
-
-    fn view(mut self) -> Self {
-        self.trim();
-        self
-    }
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Self>, new: Option<&Self>) {
-        if let Some(cluster) = new.or(old) {
-            ctx.queues.clusters.add(key.beside(&cluster.spec.infrastructure_ref.name));
-        }
-        if new.is_none() {
-            workload::cluster_is_gone(ctx, key);
-        }
-        if old.is_some_and(Cluster::is_paused) && !new.is_some_and(Cluster::is_paused) {
-            let templates = ctx.caches.templates.keys().into_iter();
-            templates.filter(|it| it.namespace == key.namespace).for_each(|it| ctx.queues.templates.add(it));
-        }
-        for machine in ctx.caches.byo_machines_by_cluster.under(key) {
-            ctx.queues.machines.add(key.beside(&machine));
-            ctx.queues.installer_configs.add(key.beside(&machine));
-        }
-    }
-}
-
-fn grant_changed(ctx: &Context, key: &Key, grant: Option<&Grant>) {
-    if let Some(grant) = grant.filter(|grant| !grant.host.is_empty()) {
-        ctx.queues.hosts.add(key.beside(&grant.host));
-    }
-}
-
-impl Cached for Role {
-    type View = Grant;
-
-    fn cache(ctx: &Context) -> &Cache<Self> {
-        &ctx.caches.roles
-    }
-
-    fn view(self) -> Grant {
-        Grant::of(&self.metadata, &self.rules)
-    }
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Grant>, new: Option<&Grant>) {
-        grant_changed(ctx, key, old.or(new));
-    }
-}
-
-impl Cached for RoleBinding {
-    type View = Grant;
-
-    fn cache(ctx: &Context) -> &Cache<Self> {
-        &ctx.caches.bindings
-    }
-
-    fn view(self) -> Grant {
-        Grant::of(&self.metadata, &self.subjects)
-    }
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Grant>, new: Option<&Grant>) {
-        grant_changed(ctx, key, old.or(new));
-    }
-}
-
-impl Cached for Lease {
-    type View = Heartbeat;
-
-    fn cache(ctx: &Context) -> &Cache<Self> {
-        &ctx.caches.leases
-    }
-
-    fn view(self) -> Heartbeat {
-        Heartbeat::of(&self)
-    }
-
-    fn changed(ctx: &Context, key: &Key, old: Option<&Heartbeat>, new: Option<&Heartbeat>) {
-        if old.map(|beat| &beat.grant) != new.map(|beat| &beat.grant) {
-            grant_changed(ctx, key, old.or(new).map(|beat| &beat.grant));
-        }
-        // An agent can edit its Lease's owner, but not its name.
-        let names_its_lease = |beat: &&Heartbeat| *names::access_name(&beat.grant.host) == *key.name;
-        let Some(host) = new.into_iter().chain(old).find(names_its_lease).map(|beat| key.beside(&beat.grant.host))
-        else {
-            return;
-        };
-        let is_recent = |renewed: i64| {
-            renewed.abs_diff(Timestamp::now().as_millisecond()) / 1000 < ctx.flags.host_offline_after.as_secs()
-        };
-        let presence = match (old, new) {
-            (Some(old), Some(new)) if old.renewed == new.renewed => return,
-            (Some(_), Some(_)) => Some(Presence::Online),
-            // At first sight the host's own clock is all there is. It can only vouch for the host, and not for long.
-            (None, Some(new)) if new.renewed.is_some_and(is_recent) => Some(Presence::Online),
-            (None, Some(_)) => Some(Presence::Unconfirmed),
-            (_, None) => None,
-        };
-        if ctx.liveness.note(&host, presence, Instant::now()) {
-            presence_changed(ctx, &host);
+        ctx.indexes.byo_machines_by_cluster.update(&key.name, from.as_ref(), to.as_ref());
+        // A ByoCluster that is being deleted waits for its last ByoMachine.
+        if let Some(cluster) = from.and_then(|cluster| ctx.clusters.get(&cluster)) {
+            ctx.queues.clusters.add(key.sibling(&cluster.spec.infrastructure_ref.name));
         }
     }
 
-    fn watch_failed(ctx: &Context) {
-        ctx.liveness.note_outage(Instant::now());
+    let [from, to] = [old, new].map(|byo_machine| cluster_of(byo_machine.filter(|it| it.provider_id().is_some())?));
+    if from != to {
+        let first_node_of = to.as_ref().filter(|cluster| ctx.indexes.nodes_by_cluster.is_empty_for(cluster));
+        ctx.indexes.nodes_by_cluster.update(&key.name, from.as_ref(), to.as_ref());
+        // From now on the cluster's machines may claim hosts whose subnets overlap its pod and Service ranges.
+        first_node_of.into_iter().for_each(|cluster| enqueue_machines_of(ctx, cluster));
+    }
+
+    let picks = [old, new].map(|byo_machine| byo_machine?.spec.pick.as_ref());
+    if picks[0] != picks[1] {
+        let [from, to] = picks.map(|pick| Some(key.sibling(&pick?.host)));
+        ctx.indexes.byo_machines_by_host.update(&key.name, from.as_ref(), to.as_ref());
+        from.into_iter().chain(to).for_each(|host| ctx.queues.hosts.add(host));
+    }
+
+    ctx.legacy.machine_changed(key, old, new);
+    enqueue_legacy_hosts_of(ctx, key);
+    ctx.queues.machines.add(key.clone());
+    ctx.queues.installer_configs.add(key.clone());
+}
+
+fn byo_cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoCluster>, new: Option<&ByoCluster>) {
+    ctx.queues.clusters.add(key.clone());
+    // The scheduler reads failureDomainLabel, controlPlaneFailureDomains and allowNetworkOverlap.
+    let with_new_spec = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
+    if let Some(cluster) = with_new_spec.and_then(|byo_cluster| byo_cluster.cluster_api_owner("Cluster")) {
+        enqueue_machines_of(ctx, &key.sibling(cluster));
     }
 }
 
-impl Cached for CertificateSigningRequest {
-    type View = Option<OpenRequest>;
-
-    fn cache(ctx: &Context) -> &Cache<Self> {
-        &ctx.caches.requests
+fn machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&Machine>, new: Option<&Machine>) {
+    if let Some(machine) = new.or(old) {
+        let byo_machine = key.sibling(&machine.spec.infrastructure_ref.name);
+        enqueue_legacy_hosts_of(ctx, &byo_machine);
+        ctx.queues.machines.add(byo_machine);
     }
-
-    fn view(self) -> Self::View {
-        approver::open_request(&self)
+    for host in ctx.indexes.releasing_hosts_by_machine.names(key) {
+        ctx.queues.hosts.add(key.sibling(&host));
     }
+}
 
-    fn changed(ctx: &Context, key: &Key, old: Option<&Self::View>, new: Option<&Self::View>) {
-        let [old, new] = [old, new].map(|request| request?.as_ref());
-        let [from, to] =
-            [old, new].map(|request| request?.host.as_ref().map(|(namespace, name)| Key::new(namespace, name)));
-        ctx.caches.open_requests_by_host.relocate(&key.name, from.as_ref(), to.as_ref());
-        if new.is_some() {
-            ctx.queues.requests.add(key.clone());
-        }
+fn cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&Cluster>, new: Option<&Cluster>) {
+    if let Some(cluster) = new.or(old) {
+        ctx.queues.clusters.add(key.sibling(&cluster.spec.infrastructure_ref.name));
+    }
+    if new.is_none() {
+        ctx.workload.remove(key);
+    }
+    if old.is_some_and(Cluster::is_paused) && !new.is_some_and(Cluster::is_paused) {
+        let templates = ctx.templates.cache.keys().into_iter();
+        templates.filter(|it| it.namespace == key.namespace).for_each(|it| ctx.queues.templates.add(it));
+    }
+    for byo_machine in ctx.indexes.byo_machines_by_cluster.names(key) {
+        ctx.queues.machines.add(key.sibling(&byo_machine));
+        ctx.queues.installer_configs.add(key.sibling(&byo_machine));
+    }
+}
+
+fn access_changed(ctx: &Context, key: &ObjectKey, old: Option<&AccessView>, new: Option<&AccessView>) {
+    if let Some(access) = old.or(new).filter(|access| !access.host.is_empty()) {
+        ctx.queues.hosts.add(key.sibling(&access.host));
+    }
+}
+
+fn lease_changed(ctx: &Context, key: &ObjectKey, old: Option<&LeaseView>, new: Option<&LeaseView>) {
+    let [old_access, new_access] = [old, new].map(|lease| Some(&lease?.access));
+    if old_access != new_access {
+        access_changed(ctx, key, old_access, new_access);
+    }
+    // An agent can change its Lease's ownerReferences, but not its name.
+    let is_owners_lease = |lease: &&LeaseView| *names::access_name(&lease.access.host) == *key.name;
+    let Some(lease) = new.into_iter().chain(old).find(is_owners_lease) else { return };
+    let is_recent = |renewed: i64| {
+        renewed.abs_diff(Timestamp::now().as_millisecond()) / 1000 < ctx.settings.host_offline_after.as_secs()
+    };
+    let connectivity = match (old, new) {
+        (Some(old), Some(new)) if old.renewed == new.renewed => return,
+        (Some(_), Some(_)) => Some(Connectivity::Online),
+        // In the first list there is only renewTime, by the host's clock. It may show a host online, never offline.
+        (None, Some(new)) if new.renewed.is_some_and(is_recent) => Some(Connectivity::Online),
+        (None, Some(_)) => Some(Connectivity::Unconfirmed),
+        (_, None) => None,
+    };
+    let host = key.sibling(&lease.access.host);
+    if ctx.scheduler.liveness.set(&host, connectivity, Instant::now()) {
+        connectivity_changed(ctx, &host);
+    }
+}
+
+fn csr_changed(ctx: &Context, key: &ObjectKey, old: Option<&Option<PendingCsr>>, new: Option<&Option<PendingCsr>>) {
+    let [old, new] = [old, new].map(|csr| csr?.as_ref());
+    let [from, to] = [old, new].map(|csr| csr?.host.as_ref().map(|(namespace, name)| ObjectKey::new(namespace, name)));
+    ctx.indexes.pending_csrs_by_host.update(&key.name, from.as_ref(), to.as_ref());
+    if new.is_some() {
+        ctx.queues.csrs.add(key.clone());
     }
 }

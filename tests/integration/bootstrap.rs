@@ -184,7 +184,7 @@ async fn a_damaged_journal_resets_nothing() -> Result<()> {
     host.run("truncate -s 40 /var/lib/byoh/journal.json").ok().await?;
     host.start_again().await?;
     site.until_reason("ByoHost", &host.name, "JournalUnusable", "journal.json is damaged").await?;
-    let told = |byo: &_| condition(byo, "BYOHostReady")["reason"] == "JournalUnusable";
+    let told = |byo_machine: &_| condition(byo_machine, "BYOHostReady")["reason"] == "JournalUnusable";
     let machine = site.until("ByoMachine", "m", "is told", told).await?;
     assert_eq!(condition(&machine, "Ready")["status"], "True", "the node runs on");
 
@@ -201,7 +201,7 @@ async fn a_full_disk_is_named_and_resets_nothing() -> Result<()> {
     let site = Site::new("full").await?;
     let host = site.boot("host").await?;
     host.run("mkdir -p /var/lib/byoh && mount -t tmpfs -o size=8m,mode=700 state /var/lib/byoh").ok().await?;
-    let host = site.enrol(host, &[SKIP]).await?;
+    let host = site.enroll(host, &[SKIP]).await?;
     site.until_phase(&host.name, "Available").await?;
     let (fill, clear) = ("! cat /dev/zero >/var/lib/byoh/ballast", "rm /var/lib/byoh/ballast");
     let names_the_disk = |it: &_| condition(it, "Ready")["message"].to_string().contains("No space left on device");

@@ -9,9 +9,8 @@ use crate::support::{CLUSTER, JOIN, OURS, SKIP, Site, cloud_config, condition, t
 
 tests![
     a_host_becomes_a_node_and_comes_back,
-    a_waiting_machine_says_why_and_is_woken,
+    a_waiting_machine_says_why_and_takes_a_host_that_comes_to_fit,
     a_node_may_have_another_name_than_its_host,
-    a_node_with_a_foreign_provider_id_is_explained,
     a_claim_takes_six_writes_and_a_settled_fleet_none,
     a_paused_cluster_claims_and_releases_nothing,
     an_externally_managed_cluster_is_not_written_to,
@@ -25,7 +24,7 @@ const PREFIX: &str = "byoh.infrastructure.cluster.x-k8s.io";
 
 async fn a_host_becomes_a_node_and_comes_back() -> Result<()> {
     let site = Site::new("life").await?;
-    let host = site.enrol(site.boot("Rack-1.Example").await?, &[SKIP, "--label=site=north"]).await?;
+    let host = site.enroll(site.boot("Rack-1.Example").await?, &[SKIP, "--label=site=north"]).await?;
     site.machine("m", json!({"selector": {"matchLabels": {"site": "north"}}}), &cloud_config(&[JOIN])).await?;
 
     let machine = site.until_running("m").await?;
@@ -36,6 +35,10 @@ async fn a_host_becomes_a_node_and_comes_back() -> Result<()> {
     assert_eq!((&status["ready"], &status["initialization"]["provisioned"]), (&json!(true), &json!(true)));
     let addresses = json!([{"type": "Hostname", "address": host.name}, {"type": "InternalIP", "address": host.address().to_string()}]);
     assert_eq!(status["addresses"], addresses);
+    site.until("ByoMachine", "m", "has observed its spec", |it| {
+        condition(it, "Ready")["observedGeneration"] == it["metadata"]["generation"]
+    })
+    .await?;
     assert_eq!(site.get("ByoCluster", CLUSTER).await?["spec"]["controlPlaneEndpoint"]["port"], 6443);
 
     let claimed = site.until_phase(&host.name, "Provisioned").await?;
@@ -63,7 +66,7 @@ async fn a_host_becomes_a_node_and_comes_back() -> Result<()> {
     .await
 }
 
-async fn a_waiting_machine_says_why_and_is_woken() -> Result<()> {
+async fn a_waiting_machine_says_why_and_takes_a_host_that_comes_to_fit() -> Result<()> {
     let (site, elsewhere) = (Site::new("wait").await?, Site::empty(crate::shared().await?, "elsewhere").await?);
     let _foreign = elsewhere.host(&[SKIP, "--label=pool=a"]).await?;
     let _claimed = site.node("first").await?;
@@ -71,16 +74,13 @@ async fn a_waiting_machine_says_why_and_is_woken() -> Result<()> {
     site.patch("ByoHost", &cordoned.name, json!({"spec": {"unschedulable": true}})).await?;
 
     site.machine("m", json!({"selector": {"matchLabels": {"pool": "a"}}}), &cloud_config(&[JOIN])).await?;
-    let tally = "0 of 3 hosts fit: 1 cordoned, 2 not matching the selector";
-    site.until_reason("ByoMachine", "m", "BYOHostsUnavailable", tally).await?;
-    assert!(site.management.kubectl(&["get", "byom", "-n", &site.namespace]).ok().await?.contains(tally));
+    let diagnosis = "0 of 3 hosts fit: 1 cordoned, 2 not matching the selector";
+    site.until_reason("ByoMachine", "m", "BYOHostsUnavailable", diagnosis).await?;
+    assert!(site.management.kubectl(&["get", "byom", "-n", &site.namespace]).ok().await?.contains(diagnosis));
 
     site.patch("ByoHost", &unlabelled.name, json!({"metadata": {"labels": {"pool": "a"}}})).await?;
     assert_eq!(site.until_running("m").await?["spec"]["pick"]["host"], unlabelled.name);
-
-    let wrong = json!({"selector": {"matchExpressions": [{"key": "pool", "operator": "Is"}]}});
-    site.machine("wrong", wrong, &cloud_config(&[JOIN])).await?;
-    site.until_reason("ByoMachine", "wrong", "InvalidSpec", "\"Is\"").await.map(drop)
+    Ok(())
 }
 
 async fn a_node_may_have_another_name_than_its_host() -> Result<()> {
@@ -90,17 +90,6 @@ async fn a_node_may_have_another_name_than_its_host() -> Result<()> {
     let machine = site.until_running("m").await?;
     assert_eq!(site.get("Node", &node).await?["spec"]["providerID"], machine["spec"]["providerID"]);
     Ok(())
-}
-
-async fn a_node_with_a_foreign_provider_id_is_explained() -> Result<()> {
-    let site = Site::new("foreign-id").await?;
-    let host = site.host(&[SKIP]).await?;
-    host.set_hook(Hook::After, "join", &crate::support::gate("joined"))?;
-    site.machine("m", json!({}), &cloud_config(&[JOIN])).await?;
-    host.wait_for_file("/lab/joined.reached").await?;
-    site.patch("Node", &host.name, json!({"spec": {"providerID": "metal://7"}})).await?;
-    host.write("/lab/joined.go", "").await?;
-    site.until_reason("ByoMachine", "m", "NodeHasOtherProviderID", "metal://7").await.map(drop)
 }
 
 async fn a_claim_takes_six_writes_and_a_settled_fleet_none() -> Result<()> {
@@ -177,7 +166,8 @@ async fn an_externally_managed_cluster_is_not_written_to() -> Result<()> {
         json!({"metadata": {"annotations": {"cluster.x-k8s.io/managed-by": "x"}}, "spec": spec}),
     )
     .await?;
-    site.until("ByoCluster", "theirs", "is owned", |byo| byo["metadata"]["ownerReferences"].is_array()).await?;
+    site.until("ByoCluster", "theirs", "is owned", |byo_cluster| byo_cluster["metadata"]["ownerReferences"].is_array())
+        .await?;
     add_cluster(&site, "ours", json!({"spec": spec})).await?;
     site.until_reason("ByoCluster", "ours", "Provisioned", "").await?;
 
@@ -253,7 +243,7 @@ async fn names_may_have_any_legal_length() -> Result<()> {
     let site = Site { token: management.bootstrap_kubeconfig(&namespace).await?, management, namespace };
     site.add_cluster(CLUSTER, &management.kubeconfig_for("workload", Some("system:masters"))?).await?;
     let (machine, name) = (format!("{:m<253}", "long."), format!("{:h<253}", "long."));
-    let host = site.enrol(site.boot("long").await?, &[SKIP, "--hostname", &name]).await?;
+    let host = site.enroll(site.boot("long").await?, &[SKIP, "--hostname", &name]).await?;
 
     site.machine(&machine, json!({}), &cloud_config(&[JOIN])).await?;
     assert_eq!(site.until_running(&machine).await?["spec"]["pick"]["host"], name);

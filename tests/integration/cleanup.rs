@@ -72,7 +72,7 @@ pub async fn provision(operator: &str, endpoint: Option<Ipv4Addr>, flags: &[&str
     run(&host, operator).await?;
     let kubeconfig = site.management.kubeconfig_for("workload", Some("system:masters"))?;
     site.add_cluster_at(support::CLUSTER, &kubeconfig, &endpoint.unwrap_or(host.address()).to_string()).await?;
-    let host = site.enrol(host, &[&[SKIP], flags].concat()).await?;
+    let host = site.enroll(host, &[&[SKIP], flags].concat()).await?;
     site.machine("m", json!({}), &cloud_config(&[JOIN])).await?;
     site.until_running("m").await?;
     Ok((site, host))
@@ -129,8 +129,8 @@ async fn nothing_is_deleted_across_a_mount() -> Result<()> {
         echo precious | tee /srv/data/file /etc/kubernetes/pki/external.crt";
     let (site, host) = provision(operator, None, &[]).await?;
     let volumes = r#"cd /var/lib
-        for folder in 'kubelet/pods/a/my volume' kubelet/plugins/x{,} etcd /etc/kubernetes/pki/more cni/data; do
-          mkdir -p "$folder" && mount --bind /srv/data "$folder" && mount --make-private "$folder"
+        for directory in 'kubelet/pods/a/my volume' kubelet/plugins/x{,} etcd /etc/kubernetes/pki/more cni/data; do
+          mkdir -p "$directory" && mount --bind /srv/data "$directory" && mount --make-private "$directory"
         done
         mount -t tmpfs nested kubelet/plugins/x/sub"#;
     run(&host, volumes).await?;
@@ -190,7 +190,7 @@ async fn e2e_a_real_node_that_cannot_reach_its_cluster_ends_as_it_began() -> Res
     run(&host, "echo precious >/srv/file; iptables -N CUT; iptables -A INPUT -j CUT").await?;
     let before = host.run(&state).ok().await?;
 
-    host.enrol(&management.bootstrap_kubeconfig(&namespace).await?, &namespace, &["--skip-installation"]).await?;
+    host.enroll(&management.bootstrap_kubeconfig(&namespace).await?, &namespace, &["--skip-installation"]).await?;
     let cluster = Workload::create(management, &namespace, "one", KUBERNETES, 0).await?;
     cluster.wait_for_nodes(1).await?;
     eventually("kube-proxy has made its rules", async || run(&host, "iptables -t nat -S KUBE-SERVICES").await).await?;

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{JOIN, SKIP, Site, cloud_config};
 
-tests![another_home_and_another_hostname_change_nothing, a_clone_enrols_under_its_own_name];
+tests![another_home_and_another_hostname_change_nothing, a_clone_enrolls_under_its_own_name];
 
 async fn another_home_and_another_hostname_change_nothing() -> Result<()> {
     let site = Site::new("identity").await?;
@@ -29,12 +29,12 @@ async fn another_home_and_another_hostname_change_nothing() -> Result<()> {
     Ok(())
 }
 
-async fn a_clone_enrols_under_its_own_name() -> Result<()> {
+async fn a_clone_enrolls_under_its_own_name() -> Result<()> {
     let site = Site::new("clone").await?;
     let original = site.host(&[SKIP]).await?;
     let disk = original.run("tar -c /etc/machine-id /root/.byoh /var/lib/byoh | base64").ok().await?;
     let clone = site.boot("clone").await?;
     clone.run("base64 -d | tar -x -C /").stdin(disk).ok().await?;
-    let clone = site.enrol(clone, &[SKIP]).await?;
+    let clone = site.enroll(clone, &[SKIP]).await?;
     site.until_phase(&clone.name, "Available").await.map(drop)
 }

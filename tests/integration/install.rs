@@ -62,7 +62,7 @@ impl Rig {
         let rig = Self { site: Site::new("install").await?, host, mirror: Mirror::start().await? };
         rig.host.write("/etc/fstab", FSTAB).await?;
         rig.host.run(prepare).ok().await?;
-        rig.host.enrol(&rig.site.token, &rig.site.namespace, &[]).await?;
+        rig.host.enroll(&rig.site.token, &rig.site.namespace, &[]).await?;
         rig.site.until_phase(rig.host.name(), "Available").await?;
         Ok(rig)
     }

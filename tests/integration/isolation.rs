@@ -151,7 +151,7 @@ async fn a_token_stamps_what_no_host_can_claim() -> Result<()> {
     let mut hosts = Vec::new();
     for (name, site) in names.iter().zip([&trusted, &plain, &plain]) {
         plain.apply("ByoHost", name, json!({"metadata": {"labels": {TRUSTED: "control-plane"}}})).await?;
-        hosts.push(site.enrol(StandInHost::boot(name).await?, &[SKIP]).await?);
+        hosts.push(site.enroll(StandInHost::boot(name).await?, &[SKIP]).await?);
     }
     plain.until_phase(&names[0], "Available").await?;
     try_join_all(hosts[1..].iter().map(|host| host.wait_for_log("a trusted label that this token does not give")))
@@ -166,7 +166,7 @@ async fn a_token_admits_so_many_hosts_whatever_becomes_of_its_status() -> Result
     let site = Site::empty(crate::shared().await?, "uses").await?;
     let site = with_token(&site, &["--name=two", "--max-uses=2"]).await?;
     let booted = try_join_all((0..4).map(|_| site.boot("host"))).await?;
-    let hosts = try_join_all(booted.into_iter().map(|host| site.enrol(host, &[SKIP]))).await?;
+    let hosts = try_join_all(booted.into_iter().map(|host| site.enroll(host, &[SKIP]))).await?;
     let is_refused = |host: &&Member| host.agent().log().contains("has admitted all the hosts that it may");
     eventually("two of four hosts are refused", async || {
         ensure!(hosts.iter().filter(is_refused).count() == 2);

@@ -1,7 +1,7 @@
 //! The stand-ins behave like the real things, and the shipped template suits both generations of Cluster API.
 
 use anyhow::{Result, ensure};
-use byoh_lab::{Hook, Management, Options, RealHost, StandInHost, api, eventually, unique};
+use byoh_lab::{Hook, Management, RealHost, StandInHost, api, eventually, unique};
 use kube::api::{DeleteParams, ListParams};
 
 use crate::shared;
@@ -74,8 +74,7 @@ async fn the_template_makes_machines() -> Result<()> {
 }
 
 async fn the_template_makes_machines_with_the_old_core() -> Result<()> {
-    let options = Options { old_core: true, target_namespace: Some("elsewhere".into()), ..Options::default() };
-    apply_template(&Management::start(options).await?).await
+    apply_template(crate::shared_with_old_core().await?).await
 }
 
 async fn apply_template(management: &Management) -> Result<()> {

@@ -34,7 +34,7 @@ mod commands;
 mod credentials;
 mod ctl;
 mod e2e;
-mod enrolment;
+mod enrollment;
 mod helm;
 mod identity;
 mod idle;
@@ -45,6 +45,7 @@ mod lab;
 mod leftovers;
 mod legacy;
 mod manager;
+mod manual;
 mod monitoring;
 mod moving;
 mod networks;
@@ -60,6 +61,7 @@ mod sources;
 mod support;
 mod templates;
 mod third_party;
+mod times;
 mod vm;
 
 const MODULES: &[fn() -> Vec<Trial>] = &[
@@ -74,7 +76,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     credentials::tests,
     ctl::tests,
     e2e::tests,
-    enrolment::tests,
+    enrollment::tests,
     helm::tests,
     identity::tests,
     idle::tests,
@@ -85,6 +87,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     leftovers::tests,
     legacy::tests,
     manager::tests,
+    manual::tests,
     monitoring::tests,
     moving::tests,
     networks::tests,
@@ -117,15 +120,35 @@ fn main() -> ExitCode {
     if !arguments.list && trials.iter().any(is_run) {
         byoh_lab::enter();
     }
-    libtest_mimic::run(&arguments, trials).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    times::report();
+    conclusion.exit_code()
 }
 
-/// The management cluster of all tests that keep to a namespace of their own, and leave the manager running.
+/// The management cluster of all tests that keep to a namespace of their own, and leave the manager running. Starting one
+/// costs more than most tests do, so use this or one of the next two where you can.
 async fn shared() -> Result<&'static Management> {
     static SHARED: OnceCell<Result<Management>> = OnceCell::const_new();
     let manager_args = vec!["--host-offline-after=15s".into(), "--release-timeout=20s".into()];
-    let started = SHARED.get_or_init(|| Management::start(Options { manager_args, ..Options::default() })).await;
-    started.as_ref().map_err(|error| anyhow!("the shared management cluster did not start: {error:#}"))
+    start_once(&SHARED, Options { manager_args, ..Options::default() }).await
+}
+
+/// The target of moves. Its releases never time out, and it enrolls v0.5.0's agents.
+async fn second() -> Result<&'static Management> {
+    static SECOND: OnceCell<Result<Management>> = OnceCell::const_new();
+    let flags = ["--host-offline-after=15s", "--release-timeout=24h", "--enroll-legacy-agents"];
+    start_once(&SECOND, Options { manager_args: flags.map(String::from).into(), ..Options::default() }).await
+}
+
+/// With a Cluster API that serves only v1beta1, and with the providers in another namespace than their default.
+async fn shared_with_old_core() -> Result<&'static Management> {
+    static OLD: OnceCell<Result<Management>> = OnceCell::const_new();
+    start_once(&OLD, Options { old_core: true, target_namespace: Some("elsewhere".into()), ..Options::default() }).await
+}
+
+async fn start_once(cell: &'static OnceCell<Result<Management>>, options: Options) -> Result<&'static Management> {
+    let started = cell.get_or_init(|| Management::start(options)).await;
+    started.as_ref().map_err(|error| anyhow!("a shared management cluster did not start: {error:#}"))
 }
 
 fn trial(module: &str, name: &str, test: fn() -> LocalBoxFuture<'static, Result<()>>) -> Trial {
@@ -134,7 +157,7 @@ fn trial(module: &str, name: &str, test: fn() -> LocalBoxFuture<'static, Result<
     let ignored = ["e2e", "shared_files", "release_check", "vm::"].iter().any(|kind| name.contains(kind));
     let label = name.clone();
     let run = move || {
-        let outcome = RUNTIME.block_on(test());
+        let outcome = times::timed(&label, || RUNTIME.block_on(test()));
         // The runner shows failures only at the end, which may be many minutes away.
         let outcome = outcome.inspect_err(|error| eprintln!("{label} fails: {error:#}"));
         outcome.map_err(|error| format!("{error:#}\nlogs: {}", byoh_lab::logs().display()).into())

@@ -74,7 +74,7 @@ async fn a_standby_takes_over_when_the_leader_stops() -> Result<()> {
     standby.signal(Signal::SIGSTOP)?;
     until_logged(leader, "elected leader", 2).await?;
     standby.signal(Signal::SIGCONT)?;
-    until_logged(&standby, "lost the leader's Lease", 1).await?;
+    until_logged(&standby, "lost the leader election Lease", 1).await?;
     crate::monitoring::until_standing_by(&standby).await?;
     site.machine("again", json!({}), &cloud_config(&[JOIN])).await?;
     site.until_running("again").await?;
@@ -89,7 +89,7 @@ async fn its_scope_can_be_one_namespace_or_one_label() -> Result<()> {
     management.manager().stop().await?;
     management.manager().start(&[&format!("--namespace={}", inside.namespace)]).await?;
     outside.machine("m", json!({}), &cloud_config(&[JOIN])).await?;
-    let _stranger = outside.enrol(outside.boot("host").await?, &[SKIP]).await?;
+    let _stranger = outside.enroll(outside.boot("host").await?, &[SKIP]).await?;
     let _unlabelled = inside.node("m").await?;
     assert!(outside.get("ByoMachine", "m").await?["status"].is_null());
     assert!(outside.api("ByoHost").list(&ListParams::default()).await?.items.is_empty());
@@ -113,8 +113,8 @@ async fn its_scope_can_be_one_namespace_or_one_label() -> Result<()> {
 }
 
 async fn it_works_beside_a_core_that_serves_only_v1beta1() -> Result<()> {
-    let management = Management::start(Options { old_core: true, ..Options::default() }).await?;
-    let site = Site::on(&management, "old-core").await?;
+    let management = crate::shared_with_old_core().await?;
+    let site = Site::on(management, "old-core").await?;
     let host = site.node("m").await?;
     assert!(management.manager().log().contains("v1beta1"));
     assert_eq!(site.get("Machine", "m").await?["status"]["infrastructureReady"], true);

@@ -34,7 +34,7 @@ async fn bootstrap(prefix: &str, change: &str, flags: &[&str]) -> Result<Value> 
     let site = Site::new(prefix).await?;
     let host = site.boot("host").await?;
     host.run(&format!("{MORE_LINKS}{change}")).ok().await?;
-    let host = site.enrol(host, &[&[SKIP], flags].concat()).await?;
+    let host = site.enroll(host, &[&[SKIP], flags].concat()).await?;
     let files = json!([
         {"path": "/run/cluster-api/seen", "content": "{{ .DefaultNetworkInterfaceName }} {{ ds.meta_data.local_ipv4 }}"},
         {"path": JOIN_CONFIGURATION, "content": "---\napiVersion: kubeadm.k8s.io/v1beta3\nkind: JoinConfiguration\n"},
@@ -75,7 +75,7 @@ async fn a_virtual_ip_with_the_subnets_prefix_is_not_the_hosts() -> Result<()> {
         .await?;
     let host = site.boot("host").await?;
     host.run("for address in fd00::2 fd00::61; do ip address add $address/64 dev eth0 nodad; done").ok().await?;
-    let host = site.enrol(host, &[SKIP]).await?;
+    let host = site.enroll(host, &[SKIP]).await?;
     site.machine("m", json!({}), &cloud_config(&["echo {{ ds.meta_data.local_ipv6 }} >/lab/seen", JOIN])).await?;
     let addresses = site.until_running("m").await?["status"]["addresses"].to_string();
     ensure!(addresses.contains("fd00::2") && !addresses.contains("fd00::61"), "{addresses}");
@@ -90,7 +90,7 @@ async fn pod_links_stay_out_of_the_status_whatever_their_names() -> Result<()> {
         for name in coredns--5d2e41 eni1a2b3c4d5e6 gke0123456789a; do ip link add $name up type veth peer $name netns pod; done
         ip address add 203.0.113.1/32 dev gke0123456789a";
     host.run(&format!("{pods}\n{MORE_LINKS}")).ok().await?;
-    let host = site.enrol(host, &[SKIP]).await?;
+    let host = site.enroll(host, &[SKIP]).await?;
     let status = site.until_phase(&host.name, "Available").await?["status"].take();
     let names: Vec<_> =
         status["network"].as_array().into_iter().flatten().map(|it| &it["networkInterfaceName"]).collect();
@@ -128,7 +128,7 @@ async fn e2e_kubeadm_and_the_kubelet_take_the_chosen_address() -> Result<()> {
     let host = RealHost::boot(&unique("host"), KUBERNETES).await?;
     let chosen = byoh_lab::new_endpoint()?.to_string();
     host.run(&format!("ip address add {chosen}/16 dev eth0 && ip route delete default")).ok().await?;
-    host.enrol(&site.token, &site.namespace, &[SKIP, "--node-ip", &chosen]).await?;
+    host.enroll(&site.token, &site.namespace, &[SKIP, "--node-ip", &chosen]).await?;
     let cluster = Workload::create(site.management, &site.namespace, "address", KUBERNETES, 0).await?;
     let client = cluster.client().await?;
     eventually("the Node and the API server have that address", async || {

@@ -69,7 +69,7 @@ async fn cgroup_v1_rules_out_only_the_versions_that_refuse_it() -> Result<()> {
     let v1 = "mount -t tmpfs tmpfs /sys/fs/cgroup && cd /sys/fs/cgroup &&
               for c in cpu cpuacct cpuset devices freezer memory pids; do mkdir $c && touch $c/tasks; done";
     host.run(v1).ok().await?;
-    let host = site.enrol(host, &[SKIP]).await?;
+    let host = site.enroll(host, &[SKIP]).await?;
     site.until("ByoHost", &host.name, "passes with a limit", |host| {
         let preflight = condition(host, "PreflightPassed");
         preflight["status"] == "True" && text(&preflight["message"]).contains("blocks Kubernetes 1.35 and later")

@@ -28,7 +28,7 @@ async fn byohctl_host(site: &Site<'_>, verb: &str, host: &Member) -> Result<()> 
     site.management.byohctl(&["host", verb, &host.name, "-n", &site.namespace, "--yes"]).ok().await.map(drop)
 }
 
-async fn enrol_again(site: &Site<'_>, host: &Member) -> Result<()> {
+async fn enroll_again(site: &Site<'_>, host: &Member) -> Result<()> {
     host.write(BOOTSTRAP_KUBECONFIG, &site.management.bootstrap_kubeconfig(&site.namespace).await?).await
 }
 
@@ -145,7 +145,7 @@ async fn a_reimaged_host_comes_back_once_approved() -> Result<()> {
     let host = quarantined(&site).await?;
     let old_key = site.get("ByoHost", &host.name).await?["spec"]["identity"].clone();
     host.reimage().await?;
-    enrol_again(&site, &host).await?;
+    enroll_again(&site, &host).await?;
     host.start_again().await?;
     host.wait_for_log("known by another key").await?;
     assert_eq!(site.get("ByoHost", &host.name).await?["spec"]["identity"], old_key);
@@ -198,7 +198,10 @@ async fn a_move_is_no_release() -> Result<()> {
     let moving = json!({"metadata": {"annotations": {"clusterctl.cluster.x-k8s.io/delete-for-move": ""}}});
     site.patch("ByoMachine", "m", moving).await?;
     site.delete("Machine", "m").await?;
-    site.until("ByoMachine", "m", "is being deleted", |byo| byo["metadata"]["deletionTimestamp"].is_string()).await?;
+    site.until("ByoMachine", "m", "is being deleted", |byo_machine| {
+        byo_machine["metadata"]["deletionTimestamp"].is_string()
+    })
+    .await?;
     site.two_heartbeats(&host.name).await?;
     site.patch("ByoMachine", "m", json!({"metadata": {"finalizers": null}})).await?;
     site.until_phase(&host.name, "Orphaned").await?;
@@ -213,7 +216,7 @@ async fn a_deleted_host_is_untouched_and_returns_as_an_orphan() -> Result<()> {
     site.delete("Machine", "m").await?;
     site.until_gone("Machine", "m").await?;
 
-    enrol_again(&site, &host).await?;
+    enroll_again(&site, &host).await?;
     site.until_reason("ByoHost", &host.name, "ClaimMissing", "ByoMachine m in cluster c").await?;
     assert!(host.ran("reset") == 0 && host.is_node().await?);
     byohctl_host(&site, "release", &host).await?;
@@ -227,10 +230,12 @@ async fn a_restored_host_is_tied_to_its_machine_again() -> Result<()> {
     let (host, spare) = (site.node("m").await?, site.host(&[SKIP]).await?);
     let claim = site.get("ByoHost", &host.name).await?["spec"]["claim"].clone();
     take_host_away(&site, &host).await?;
-    site.until("ByoMachine", "m", "misses its host", |byo| condition(byo, "BYOHostReady")["reason"] == "HostMissing")
-        .await?;
+    site.until("ByoMachine", "m", "misses its host", |byo_machine| {
+        condition(byo_machine, "BYOHostReady")["reason"] == "HostMissing"
+    })
+    .await?;
 
-    enrol_again(&site, &host).await?;
+    enroll_again(&site, &host).await?;
     assert_eq!(site.until_phase(&host.name, "Provisioned").await?["spec"]["claim"], claim);
     assert_eq!((host.ran("join"), host.ran("reset"), spare.ran("join")), (1, 0, 0));
     Ok(())
@@ -243,7 +248,7 @@ async fn a_deleted_namespace_leaves_its_hosts_untouched() -> Result<()> {
     site.until_gone("Namespace", &site.namespace).await?;
 
     site.management.kubectl(&["create", "namespace", &site.namespace]).ok().await?;
-    enrol_again(&site, &host).await?;
+    enroll_again(&site, &host).await?;
     site.until_phase(&host.name, "Orphaned").await?;
     assert!(host.ran("reset") == 0 && host.is_node().await?);
     Ok(())
@@ -253,7 +258,7 @@ async fn a_node_of_something_else_is_never_claimed_or_reset() -> Result<()> {
     let site = Site::new("foreign").await?;
     let host = site.boot("host").await?;
     host.run("kubeadm join").ok().await?;
-    let host = site.enrol(host, &[SKIP]).await?;
+    let host = site.enroll(host, &[SKIP]).await?;
     site.until_reason("ByoHost", &host.name, "ForeignNode", "never reset").await?;
     site.machine("m", json!({}), &cloud_config(&[JOIN])).await?;
     site.until_reason("ByoMachine", "m", "BYOHostsUnavailable", "1 already a node of something else").await?;

@@ -108,7 +108,7 @@ async fn settings_are_made_and_undone_also_after_a_crash() -> Result<()> {
     }
     ensure!(!host.agent().log().contains("salt$hash"));
 
-    // What the owner adds meanwhile stays, and neither an open file nor a locked folder holds the release up.
+    // What the owner adds meanwhile stays, and neither an open file nor a locked directory holds the release up.
     let later = "echo '# later' >>/etc/fstab; chmod 0 ~ops/.ssh; sleep infinity </srv/new/disk/data &>/dev/null &";
     host.run(later).ok().await?;
     site.release("m", &host).await?;

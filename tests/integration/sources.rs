@@ -146,8 +146,8 @@ async fn a_failed_download_reaches_the_machine() -> Result<()> {
     Ok(())
 }
 
-fn plan_from(mirror: &Mirror, folder: &Path) -> Result<Plan> {
-    let spec = serde_json::from_value(json!({"mirror": folder, "pins": mirror.installer_spec()["pins"]}))?;
+fn plan_from(mirror: &Mirror, directory: &Path) -> Result<Plan> {
+    let spec = serde_json::from_value(json!({"mirror": directory, "pins": mirror.installer_spec()["pins"]}))?;
     let facts = Facts { kubernetes_version: KUBERNETES, architecture: architecture(), ..Facts::default() };
     artifacts::resolve(&spec, &facts).map_err(anyhow::Error::msg)
 }
@@ -155,7 +155,7 @@ fn plan_from(mirror: &Mirror, folder: &Path) -> Result<Plan> {
 async fn a_full_disk_is_named_and_not_left_full() -> Result<()> {
     let (mirror, disk) = (Mirror::start().await?, scratch("small-disk")?);
     ensure!(Command::new("mount").args(["-t", "tmpfs", "-o", "size=12m", "tmpfs"]).arg(&disk).status()?.success());
-    let plan = plan_from(&mirror, &mirror.folder())?;
+    let plan = plan_from(&mirror, &mirror.directory())?;
     // The first does not fit, and the second does not fit once unpacked.
     for (component, step) in [(Component::Kubeadm, "cannot write"), (Component::CniPlugins, "cannot unpack")] {
         let message = artifacts::fetch(&plan, &[component], &disk).await.unwrap_err().to_string();
@@ -167,30 +167,30 @@ async fn a_full_disk_is_named_and_not_left_full() -> Result<()> {
     Ok(())
 }
 
-async fn byohctl_mirror(from: &Mirror, folder: &Path, version: &str) -> Result<Run> {
+async fn byohctl_mirror(from: &Mirror, directory: &Path, version: &str) -> Result<Run> {
     let spec = from.installer_spec();
     let pins = spec["pins"].as_array().into_iter().flatten();
     let pins = pins.map(|pin| format!("--pin={}={}", text(&pin["component"]), text(&pin["version"])));
     let flags = ["mirror", "--kubernetes-version", version, "--arch", architecture(), "--from", &from.url()];
-    Ok(crate::shared().await?.byohctl(&flags).args(pins).args([folder]))
+    Ok(crate::shared().await?.byohctl(&flags).args(pins).args([directory]))
 }
 
 async fn byohctl_makes_a_mirror_that_installs() -> Result<()> {
-    let (origin, folder, cache) = (Mirror::start().await?, scratch("mirror")?, scratch("cache")?);
-    let images = byohctl_mirror(&origin, &folder, KUBERNETES).await?.ok().await?;
+    let (origin, directory, cache) = (Mirror::start().await?, scratch("mirror")?, scratch("cache")?);
+    let images = byohctl_mirror(&origin, &directory, KUBERNETES).await?.ok().await?;
     assert_eq!((images.lines().count(), origin.requests().len()), (7, 14), "{images}");
     ensure!(images.lines().any(|image| image == "registry.k8s.io/pause:3.10.1"), "{images}");
 
     let runc = format!("github.com/opencontainers/runc/releases/download/v1.5.4/runc.{}", architecture());
-    fs::write(folder.join(&runc), "damaged")?;
-    let again = byohctl_mirror(&origin, &folder, KUBERNETES).await?;
+    fs::write(directory.join(&runc), "damaged")?;
+    let again = byohctl_mirror(&origin, &directory, KUBERNETES).await?;
     let report: Value =
         serde_json::from_str(&again.args(["--image-repository=own.example/k8s", "-ojson"]).ok().await?)?;
     let files: Vec<_> = origin.requests().split_off(14).into_iter().filter(|path| !path.contains(".sha256")).collect();
     assert_eq!(files, [format!("/{runc}")]);
     assert_eq!(report["files"].as_array().map(Vec::len), Some(7));
     // What kubeadm itself would pull from that repository.
-    let kubeadm = folder.join(text(&report["files"][0]["path"]));
+    let kubeadm = directory.join(text(&report["files"][0]["path"]));
     let question =
         ["config", "images", "list", "--image-repository=own.example/k8s", "--kubernetes-version", KUBERNETES];
     let pulled = String::from_utf8(Command::new(kubeadm).args(question).output()?.stdout)?;
@@ -198,21 +198,21 @@ async fn byohctl_makes_a_mirror_that_installs() -> Result<()> {
         report["images"].as_array().into_iter().flatten().map(|image| text(&image["target"])).collect();
     assert_eq!(targets, pulled.lines().collect::<Vec<_>>());
 
-    let programs = artifacts::fetch(&plan_from(&origin, &folder)?, &Component::ALL, &cache).await?;
+    let programs = artifacts::fetch(&plan_from(&origin, &directory)?, &Component::ALL, &cache).await?;
     assert!(Component::ALL.iter().all(|component| programs.iter().any(|program| program.component == *component)));
     assert_eq!(origin.requests().len(), 14 + 8);
-    Ok([folder, cache].iter().try_for_each(fs::remove_dir_all)?)
+    Ok([directory, cache].iter().try_for_each(fs::remove_dir_all)?)
 }
 
 async fn byohctl_mirror_obeys_the_proxy_variables() -> Result<()> {
     // A web server that goes by a request's path alone also serves as a plain proxy.
-    let (origin, proxy, folder) = (Mirror::start().await?, Mirror::start().await?, scratch("proxied")?);
+    let (origin, proxy, directory) = (Mirror::start().await?, Mirror::start().await?, scratch("proxied")?);
     for (no_proxy, requests) in [("other.example", (0, 10)), ("other.example,10.77.0.0/16", (7, 10)), ("*", (14, 10))] {
-        let run = byohctl_mirror(&origin, &folder, "1.99.0").await?;
+        let run = byohctl_mirror(&origin, &directory, "1.99.0").await?;
         let output = run.env("HTTP_PROXY", proxy.url()).env("NO_PROXY", no_proxy).await?;
         assert_eq!(output.status.code(), Some(1));
         ensure!(output.stderr.contains("v1.99.0/bin/linux") && output.stderr.contains("404"), "{}", output.stderr);
         assert_eq!((origin.requests().len(), proxy.requests().len()), requests);
     }
-    Ok(fs::remove_dir_all(folder)?)
+    Ok(fs::remove_dir_all(directory)?)
 }

@@ -274,8 +274,8 @@ impl<'a> Site<'a> {
     }
 
     /// Starts the host's agent, and does not wait.
-    pub async fn enrol(&self, host: StandInHost, flags: &[&str]) -> Result<Member> {
-        let agent = RefCell::new(Rc::new(host.enrol(&self.token, &self.namespace, flags).await?));
+    pub async fn enroll(&self, host: StandInHost, flags: &[&str]) -> Result<Member> {
+        let agent = RefCell::new(Rc::new(host.enroll(&self.token, &self.namespace, flags).await?));
         let usual = ["--bootstrap-kubeconfig", BOOTSTRAP_KUBECONFIG, "--namespace", &self.namespace];
         let flags = usual.iter().chain(flags).map(|flag| (*flag).to_owned()).collect();
         Ok(Member { name: host.name().to_lowercase(), host, flags, agent })
@@ -283,7 +283,7 @@ impl<'a> Site<'a> {
 
     /// An Available host whose agent has these flags.
     pub async fn host(&self, flags: &[&str]) -> Result<Member> {
-        let member = self.enrol(self.boot("host").await?, flags).await?;
+        let member = self.enroll(self.boot("host").await?, flags).await?;
         let online =
             |host: &Value| host["status"]["phase"] == "Available" && condition(host, "Online")["status"] == "True";
         self.until("ByoHost", &member.name, "is Available", online).await.with_context(|| member.agent().log())?;
@@ -315,10 +315,11 @@ impl<'a> Site<'a> {
 
     /// Waits until Cluster API has linked the Machine to its Node. Returns the ByoMachine.
     pub async fn until_running(&self, machine: &str) -> Result<Value> {
-        let byo =
-            self.until("ByoMachine", machine, "is Ready", |byo| condition(byo, "Ready")["status"] == "True").await?;
+        let byo_machine = self
+            .until("ByoMachine", machine, "is Ready", |byo_machine| condition(byo_machine, "Ready")["status"] == "True")
+            .await?;
         self.until("Machine", machine, "has its Node", |machine| machine["status"]["nodeRef"].is_object()).await?;
-        Ok(byo)
+        Ok(byo_machine)
     }
 
     /// A new host that is the node of a new machine.

@@ -29,7 +29,7 @@ echo '/swapfile none swap pri=5 0 0' >>/etc/fstab
 systemctl daemon-reload; systemctl start swapfile.swap
 echo 'net.ipv4.conf.all.accept_redirects = 0' >/etc/sysctl.d/hardening.conf; sysctl -q --system";
 
-/// The cluster's ports are opened as docs/hosts.md says.
+/// The cluster's ports are opened as docs/how-to/hosts.md says.
 const DOCKER_AND_UFW: &str = "set -e
 mkdir -p /tmp/image/bin; cp /bin/busybox /tmp/image/bin; echo from docker >/tmp/image/index.html
 tar -C /tmp/image -c . | docker import - site
@@ -40,8 +40,8 @@ ufw allow 22,6443,10250/tcp; ufw allow from 10.244.0.0/16; ufw --force enable";
 async fn demo_runs_for_an_ordinary_user() -> Result<()> {
     let tools = ["host-root", "etcd", "cluster-api", "images", "mirror"].map(String::from).into_iter();
     let tools = tools.chain([KUBERNETES, OLD_KUBERNETES].map(|version| format!("kubernetes-{version}")));
-    let folders = ["config", "dist", "hack", "tests/lab/scripts", "Makefile", "Cargo.toml"].map(String::from);
-    let mut files: Vec<_> = (tools.map(|tool| format!(".tools/{tool}")).chain(folders))
+    let directories = ["config", "dist", "hack", "tests/lab/scripts", "Makefile", "Cargo.toml"].map(String::from);
+    let mut files: Vec<_> = (tools.map(|tool| format!(".tools/{tool}")).chain(directories))
         .map(|path| (checkout(&path), format!("/home/dev/byoh/{path}")))
         .collect();
     for program in ["byoh-lab", "byohctl", "byoh-hostagent", "byoh-controller-manager"] {
@@ -97,7 +97,7 @@ async fn debian_13_with_zram_comes_back_as_it_was() -> Result<()> {
 async fn arm64_is_set_up_and_comes_back_as_it_was() -> Result<()> {
     let guest = Guest::boot("arm64", GuestSpec { root: "arm64", memory_gib: 2, files: Vec::new() }).await?;
     let (site, mirror) = (Site::new("arm64").await?, Mirror::start().await?);
-    let before = enrol(&guest, &site).await?;
+    let before = enroll(&guest, &site).await?;
 
     let kind = "K8sInstallerConfigTemplate";
     let installer = json!({"mirror": mirror.url(), "pins": Mirror::newest_pins()?});
@@ -131,7 +131,7 @@ async fn live(guest: &Guest, kubernetes: &str, holds: &str) -> Result<()> {
         eventually_within(SLOW_STEP, holds, async || guest.run(holds).ok().await).await
     };
     let site = Site::empty(crate::shared().await?, "guest").await?;
-    let before = enrol(guest, &site).await?;
+    let before = enroll(guest, &site).await?;
     reached("enrolled").await?;
 
     let cluster = Workload::create_on(guest, site.management, &site.namespace, kubernetes).await?;
@@ -153,7 +153,7 @@ async fn live(guest: &Guest, kubernetes: &str, holds: &str) -> Result<()> {
     is_as_it_was(guest, &site, &before).await
 }
 
-async fn enrol(guest: &Guest, site: &Site<'_>) -> Result<Snapshot> {
+async fn enroll(guest: &Guest, site: &Site<'_>) -> Result<Snapshot> {
     guest.run("byoh-hostagent enroll --bootstrap-kubeconfig - --timeout 5m").stdin(site.token.clone()).ok().await?;
     guest.snapshot().await
 }

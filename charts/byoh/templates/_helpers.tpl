@@ -37,7 +37,7 @@ as a JSON list: labelled, and in the release's namespace.
     {{- end }}
   {{- end }}
 {{- else }}
-  {{- fail "manifests/ links to nothing. Install the packaged chart, or copy its folder with cp -rL" }}
+  {{- fail "manifests/ links to nothing. Install the packaged chart, or copy its directory with cp -rL" }}
 {{- end }}
 {{- toJson $objects }}
 {{- end }}

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::{self, Progress};
+use super::command_log::{self, CommandLog};
 use super::scripts::{self, BOOTCMD, RUNCMD, Script};
 use super::{Changes, CloudConfig};
 use crate::agent::host::{FileLedger, FileWrite, Redactor, Runner, Step, StepFailure, disk, node, sysctl};
@@ -16,7 +16,7 @@ use crate::agent::host::{FileLedger, FileWrite, Redactor, Runner, Step, StepFail
 const SHELL: &str = include_str!("shell.sh");
 const RECORD_STEP: &str = "recording the bootstrap's progress";
 /// How soon a step shows after the shell has begun it.
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 const PLAN: &str = "plan.json";
 const PRIVATE_TEXT: &str = "private-text";
@@ -100,22 +100,22 @@ impl Bootstrap {
     /// count, since no Node shows whether it got as far as its add-ons.
     pub fn interrupted_join(&self) -> Option<usize> {
         let command = self.progress(RUNCMD).ok()?.interrupted()?;
-        self.has_fact(RUNCMD, command, progress::JOIN).then_some(command)
+        self.has_fact(RUNCMD, command, command_log::JOIN).then_some(command)
     }
 
     /// Records what became of [`Self::interrupted_join`].
     pub fn settle_join(&self, command: usize, has_joined: bool) -> io::Result<()> {
-        let folder = self.dir.join(RUNCMD);
+        let directory = self.dir.join(RUNCMD);
         match has_joined {
-            true => disk::mark(&progress::path(&folder, command, progress::SUCCEEDED)),
-            false => disk::write_private(&folder.join(progress::FAILED), b"1"),
+            true => disk::mark(&command_log::path(&directory, command, command_log::SUCCEEDED)),
+            false => disk::write_private(&directory.join(command_log::FAILED), b"1"),
         }
     }
 
     /// Whether the attempt stopped at a command other than kubeadm's, which exited with an error.
     pub fn failed_in_users_command(&self) -> bool {
         let Ok(Some((list, progress))) = self.running_list() else { return false };
-        progress.has_failed && progress.last_begun.is_some_and(|it| !self.has_fact(list, it, progress::KUBEADM))
+        progress.has_failed && progress.last_begun.is_some_and(|it| !self.has_fact(list, it, command_log::KUBEADM))
     }
 
     fn is_finished(&self) -> bool {
@@ -123,11 +123,11 @@ impl Bootstrap {
     }
 
     fn has_fact(&self, list: &str, command: usize, fact: &str) -> bool {
-        progress::path(&self.dir.join(list), command, fact).exists()
+        command_log::path(&self.dir.join(list), command, fact).exists()
     }
 
     /// The last list of which a command was begun.
-    fn running_list(&self) -> io::Result<Option<(&'static str, Progress)>> {
+    fn running_list(&self) -> io::Result<Option<(&'static str, CommandLog)>> {
         for list in [RUNCMD, BOOTCMD] {
             let progress = self.progress(list)?;
             if progress.last_begun.is_some() {
@@ -145,14 +145,14 @@ impl Bootstrap {
         };
         if !self.is_finished() {
             let (plan, progress) = self.read_record().map_err(|error| refusal(&error.to_string()))?;
-            let (folder, next) = (self.dir.join(RUNCMD), progress.next());
+            let (directory, next) = (self.dir.join(RUNCMD), progress.next());
             if !self.kubeadm_succeeded() {
                 return Err(refusal("kubeadm has not succeeded"));
             }
-            if progress.last_begun == Some(next) && self.has_fact(RUNCMD, next, progress::KUBEADM) {
+            if progress.last_begun == Some(next) && self.has_fact(RUNCMD, next, command_log::KUBEADM) {
                 return Err(refusal(&format!("runcmd has kubeadm in a command after {} was made", node::SENTINEL)));
             }
-            progress.rewind(&folder).map_err(unrecorded)?;
+            progress.rewind(&directory).map_err(unrecorded)?;
             self.run(RUNCMD, &plan, next, runner, on_step).await?;
         }
         self.finish().map_err(unrecorded)
@@ -192,22 +192,22 @@ impl Bootstrap {
         Ok([bootcmd, runcmd])
     }
 
-    fn read_record(&self) -> io::Result<(Plan, Progress)> {
+    fn read_record(&self) -> io::Result<(Plan, CommandLog)> {
         let path = self.dir.join(PLAN);
         let plan =
             disk::read_record(&path)?.ok_or_else(|| io::Error::other(format!("{} is missing", path.display())))?;
         Ok((plan, self.progress(RUNCMD)?))
     }
 
-    /// Also copies the sentinel's news to disk, since a reboot empties `/run`.
-    fn progress(&self, list: &str) -> io::Result<Progress> {
-        let folder = self.dir.join(list);
-        let mut progress = Progress::read(&folder)?;
+    /// Also records on disk that the sentinel file exists, since a reboot empties `/run`.
+    fn progress(&self, list: &str) -> io::Result<CommandLog> {
+        let directory = self.dir.join(list);
+        let mut progress = CommandLog::read(&directory)?;
         if progress.kubeadm_succeeded_in.is_none() && self.sentinel.exists() {
             // Read again: the sentinel may be the work of a command that began a moment ago.
-            progress = Progress::read(&folder)?;
+            progress = CommandLog::read(&directory)?;
             if let (None, Some(command)) = (progress.kubeadm_succeeded_in, progress.last_begun) {
-                disk::mark(&progress::path(&folder, command, progress::SUCCEEDED))?;
+                disk::mark(&command_log::path(&directory, command, command_log::SUCCEEDED))?;
                 progress.kubeadm_succeeded_in = Some(command);
             }
         }
@@ -240,7 +240,7 @@ impl Bootstrap {
         on_step(current);
         let mut announced = first + 1;
         loop {
-            let ended = tokio::time::timeout(LOOK_INTERVAL, &mut shell).await;
+            let ended = tokio::time::timeout(POLL_INTERVAL, &mut shell).await;
             // The shell fails by itself if it cannot write here.
             let progress = self.progress(list).unwrap_or_default();
             for step in
@@ -258,7 +258,9 @@ impl Bootstrap {
 
     fn log_ignored_failures(&self, list: &str, plan: &Plan, first: usize) {
         for (command, step) in plan.steps.iter().enumerate().skip(first) {
-            if let Ok(status) = fs::read_to_string(progress::path(&self.dir.join(list), command, progress::IGNORED)) {
+            if let Ok(status) =
+                fs::read_to_string(command_log::path(&self.dir.join(list), command, command_log::IGNORED))
+            {
                 tracing::warn!("{step} failed with exit code {}, and commandFailurePolicy is Continue", status.trim());
             }
         }
@@ -266,8 +268,9 @@ impl Bootstrap {
 
     fn finish(&self) -> io::Result<()> {
         disk::mark(&self.dir.join(FINISHED))?;
-        let is_secret =
-            |path: &PathBuf| path.extension().is_some_and(|end| end == progress::SCRIPT || end == progress::STATE);
+        let is_secret = |path: &PathBuf| {
+            path.extension().is_some_and(|end| end == command_log::SCRIPT || end == command_log::STATE)
+        };
         let mut secrets = disk::list(&self.dir.join(RUNCMD))?;
         secrets.retain(is_secret);
         secrets.push(self.dir.join(PRIVATE_TEXT));

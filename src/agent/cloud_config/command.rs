@@ -65,7 +65,7 @@ pub(super) fn calls_reboot(text: &str) -> bool {
     REBOOT.is_match(text)
 }
 
-/// A name such as `preKubeadmCommands[3] (curl)`. It shows the program at most, since arguments may be secret.
+/// A name such as `preKubeadmCommands[3] (curl)`. It shows the binary at most, since arguments may be secret.
 pub(super) fn step_name(key: &str, entries: &Range<usize>, text: &str, is_kubeadm: bool) -> String {
     let place = match entries.len() {
         1 => format!("{key}[{}]", entries.start),

@@ -1,7 +1,8 @@
-//! Bootstrap data: reads a cloud-config as cloud-init would, and runs it. `docs/bootstrap.md` lists the differences.
+//! Bootstrap data: reads a cloud-config as cloud-init would, and runs it. `docs/reference/bootstrap.md` lists the differences.
 
 mod bootstrap;
 mod command;
+mod command_log;
 mod entry;
 mod error;
 mod go_template;
@@ -9,7 +10,6 @@ mod instance;
 mod jinja;
 mod kubeadm_config;
 mod node_address;
-mod progress;
 mod provider_id;
 mod scripts;
 mod settings;

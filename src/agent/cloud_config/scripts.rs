@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use super::{CloudConfig, command, progress};
+use super::{CloudConfig, command, command_log};
 use crate::agent::host::disk;
 use crate::api::machine::CommandFailurePolicy;
 
@@ -77,19 +77,19 @@ impl CloudConfig {
 }
 
 /// Writes each script where the shell looks for it, the first with `preamble` before it.
-pub(super) fn write(folder: &Path, scripts: &[Script], preamble: &str) -> io::Result<()> {
-    disk::create_private_dir(folder)?;
+pub(super) fn write(directory: &Path, scripts: &[Script], preamble: &str) -> io::Result<()> {
+    disk::create_private_dir(directory)?;
     for (index, script) in scripts.iter().enumerate() {
         let text = format!("{}{}\n", if index == 0 { preamble } else { "" }, script.text);
-        disk::write_private(&progress::path(folder, index, progress::SCRIPT), text.as_bytes())?;
+        disk::write_private(&command_log::path(directory, index, command_log::SCRIPT), text.as_bytes())?;
         let facts = [
-            (script.is_kubeadm, progress::KUBEADM),
-            (script.is_kubeadm && command::kubeadm_action(&script.text) == Some("join"), progress::JOIN),
-            (script.is_optional, progress::OPTIONAL),
-            (script.reboots, progress::REBOOTS),
+            (script.is_kubeadm, command_log::KUBEADM),
+            (script.is_kubeadm && command::kubeadm_action(&script.text) == Some("join"), command_log::JOIN),
+            (script.is_optional, command_log::OPTIONAL),
+            (script.reboots, command_log::REBOOTS),
         ];
         for (_, fact) in facts.into_iter().filter(|(holds, _)| *holds) {
-            disk::mark(&progress::path(folder, index, fact))?;
+            disk::mark(&command_log::path(directory, index, fact))?;
         }
     }
     Ok(())

@@ -33,7 +33,7 @@ use crate::{
     client::{self, Backoff, Diagnose, describe},
 };
 
-const SIGNING_PATIENCE: Duration = Duration::from_secs(30);
+const SIGNING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The server does not know the token or certificate that asked.
 #[derive(Debug, thiserror::Error)]
@@ -213,11 +213,11 @@ async fn signed(requests: Api<CertificateSigningRequest>, name: &str, delay: &De
         } else if said("Approved").is_some() {
             match request.status.and_then(|status| status.certificate) {
                 Some(certificate) => return Ok(certificate.0),
-                None => signed_by = signed_by.or(Some(Instant::now() + SIGNING_PATIENCE)),
+                None => signed_by = signed_by.or(Some(Instant::now() + SIGNING_TIMEOUT)),
             }
             delay.note(format!("certificate request {name} is approved, but the management cluster has not signed it"));
         } else if let Some(why) = said(WAITING_CONDITION) {
-            delay.warn(format!("waiting for a person: {}", crate::api::text::printable(why)));
+            delay.warn(format!("waiting for approval: {}", crate::api::text::printable(why)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The way to another management cluster: kept on disk when it is offered, and taken once the ByoHost has left.
+//! A handover: another management cluster's bootstrap kubeconfig, stored on disk and used once the ByoHost has moved.
 
 use std::{
     io,
@@ -16,9 +16,12 @@ use kube::{Api, api::PostParams};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
-use super::{Credentials, Enrolment, certificate, current_cluster};
+use super::{Credentials, Enrollment, certificate, current_cluster};
 use crate::{
-    agent::{host::disk, session::Contact, worker::Assignment},
+    agent::{
+        channels::{HeartbeatResult, WatchedHost},
+        host::disk,
+    },
     api::{
         Object,
         host::HeldHandover,
@@ -30,20 +33,20 @@ use crate::{
     client::{self, Backoff, Diagnose, describe, kubeconfig},
 };
 
-/// A cluster that is silent for this long may be gone for good, as the first one of a pivot is.
+/// A cluster that does not answer for this long may be gone for good, as the first one of a pivot is.
 const SILENCE: Duration = Duration::from_secs(60);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(120));
-/// New grants and tokens take a moment to work, so this many refusals mean nothing.
+/// New RoleBindings and tokens take a moment to work, so this many denials are retried.
 const EARLY_REFUSALS: u32 = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Way {
+struct Handover {
     /// The name of the handover's Secret.
     name: String,
     kubeconfig: String,
 }
 
-impl Way {
+impl Handover {
     fn of(secret: Secret) -> Option<Self> {
         let kubeconfig = String::from_utf8(secret.data?.remove(HANDOVER_KEY)?.0).ok()?;
         Some(Self { name: secret.metadata.name?, kubeconfig })
@@ -58,7 +61,7 @@ fn path(state_dir: &Path) -> PathBuf {
     state_dir.join("handover.json")
 }
 
-fn stored(state_dir: &Path) -> Option<Way> {
+fn stored(state_dir: &Path) -> Option<Handover> {
     disk::read_record(&path(state_dir)).inspect_err(|error| tracing::warn!("ignoring a handover: {error}")).ok()?
 }
 
@@ -73,9 +76,9 @@ pub fn target(state_dir: &Path) -> Option<String> {
 
 /// The handovers of the management cluster that the agent is enrolled in.
 pub struct Handovers<'a> {
-    pub enrolment: &'a Enrolment,
+    pub enrollment: &'a Enrollment,
     pub credentials: &'a Credentials,
-    /// What the host's status is to say.
+    /// For `status.agent.handover`.
     pub held: &'a watch::Sender<Option<HeldHandover>>,
 }
 
@@ -83,26 +86,26 @@ impl Handovers<'_> {
     /// Returns credentials for the target, once the ByoHost has left for it.
     pub async fn follow(
         &self,
-        assignment: watch::Receiver<Option<Assignment>>,
-        contact: watch::Receiver<Contact>,
+        watched: watch::Receiver<Option<WatchedHost>>,
+        heartbeat: watch::Receiver<HeartbeatResult>,
     ) -> Credentials {
         tokio::select! {
-            credentials = self.leave_when_gone(contact) => credentials,
-            never = self.keep_what_is_offered(assignment) => match never {},
+            credentials = self.leave_when_gone(heartbeat) => credentials,
+            never = self.keep_what_is_offered(watched) => match never {},
         }
     }
 
     fn state_dir(&self) -> &Path {
-        &self.enrolment.flags.state_dir
+        &self.enrollment.flags.state_dir
     }
 
     async fn keep_what_is_offered(
         &self,
-        mut assignment: watch::Receiver<Option<Assignment>>,
+        mut watched: watch::Receiver<Option<WatchedHost>>,
     ) -> std::convert::Infallible {
         // A move's last write drops all annotations, and is no cancellation.
-        let offer = |assignment: &Option<Assignment>| {
-            let host: &Arc<_> = assignment.as_ref().map(|it| &it.host).filter(|host| !host.is_moving_out())?;
+        let offer = |watched: &Option<WatchedHost>| {
+            let host: &Arc<_> = watched.as_ref().map(|it| &it.host).filter(|host| !host.is_moving_out())?;
             Some(host.annotation(names::HANDOVER).map(str::to_owned))
         };
         let mut known = None;
@@ -114,8 +117,7 @@ impl Handovers<'_> {
                 std::future::pending::<()>().await;
             };
             let changed = async {
-                match assignment.wait_for(|now| offer(now).is_some() && offer(now) != known).await.map(|it| offer(&it))
-                {
+                match watched.wait_for(|now| offer(now).is_some() && offer(now) != known).await.map(|it| offer(&it)) {
                     Ok(offer) => offer,
                     Err(_) => std::future::pending().await,
                 }
@@ -157,9 +159,13 @@ impl Handovers<'_> {
         }
     }
 
-    async fn fetch_and_store<'w>(&self, name: &str, way: &'w mut Option<Way>) -> anyhow::Result<Option<&'w Way>> {
+    async fn fetch_and_store<'w>(
+        &self,
+        name: &str,
+        way: &'w mut Option<Handover>,
+    ) -> anyhow::Result<Option<&'w Handover>> {
         if way.is_none()
-            && let Some(fetched) = self.secret(name).await?.and_then(Way::of)
+            && let Some(fetched) = self.secret(name).await?.and_then(Handover::of)
         {
             disk::write_record(&path(self.state_dir()), &fetched).context("cannot store it")?;
             *way = Some(fetched);
@@ -178,7 +184,7 @@ impl Handovers<'_> {
     }
 
     /// The newest handover that names this host. With the ByoHost gone, only the host's rights still tell of it.
-    async fn discover(&self) -> anyhow::Result<Option<Way>> {
+    async fn discover(&self) -> anyhow::Result<Option<Handover>> {
         let spec = SelfSubjectRulesReviewSpec { namespace: Some(self.credentials.user.namespace.clone()) };
         let review = SelfSubjectRulesReview { spec, ..SelfSubjectRulesReview::default() };
         let review = Api::all(self.credentials.client.clone()).create(&PostParams::default(), &review).await;
@@ -190,30 +196,30 @@ impl Handovers<'_> {
         }
         let newest =
             offered.into_iter().max_by_key(|it| (it.metadata.creation_timestamp.clone(), it.name().to_owned()));
-        Ok(newest.and_then(Way::of))
+        Ok(newest.and_then(Handover::of))
     }
 
-    async fn leave_when_gone(&self, mut contact: watch::Receiver<Contact>) -> Credentials {
+    async fn leave_when_gone(&self, mut heartbeat: watch::Receiver<HeartbeatResult>) -> Credentials {
         loop {
-            let now = *contact.borrow_and_update();
+            let now = *heartbeat.borrow_and_update();
             tokio::select! {
                 Some(credentials) = self.leave(now) => return credentials,
-                Ok(()) = contact.changed() => {}
+                Ok(()) = heartbeat.changed() => {}
                 else => std::future::pending().await,
             }
         }
     }
 
     /// The target admits only a host whose ByoHost has arrived there, so one that was merely deleted stays put.
-    async fn leave(&self, contact: Contact) -> Option<Credentials> {
-        match contact {
-            Contact::Heard => return None,
-            Contact::Silent => sleep(SILENCE).await,
-            Contact::Refused => {}
+    async fn leave(&self, heartbeat: HeartbeatResult) -> Option<Credentials> {
+        match heartbeat {
+            HeartbeatResult::Accepted => return None,
+            HeartbeatResult::Failed => sleep(SILENCE).await,
+            HeartbeatResult::Refused => {}
         }
         let (mut backoff, mut last_fault) = (RETRY, String::new());
         loop {
-            let found = if contact == Contact::Refused { self.discover().await } else { Ok(None) };
+            let found = if heartbeat == HeartbeatResult::Refused { self.discover().await } else { Ok(None) };
             let fault = match (found.as_ref().ok().cloned().flatten().or_else(|| stored(self.state_dir())), found) {
                 (None, Ok(_)) => return None,
                 (None, Err(error)) => error,
@@ -226,7 +232,7 @@ impl Handovers<'_> {
                     Err(error) => error.context(format!("cannot follow {} yet", way.name)),
                 },
             };
-            // Each try has a request of another name, which is no news.
+            // Each attempt has a request with another name, which must not count as a new message.
             if std::mem::replace(&mut last_fault, fault.to_string()) != last_fault {
                 tracing::warn!("{fault:#}");
             }
@@ -234,10 +240,10 @@ impl Handovers<'_> {
         }
     }
 
-    async fn take(&self, way: &Way) -> anyhow::Result<Credentials> {
+    async fn take(&self, way: &Handover) -> anyhow::Result<Credentials> {
         let cluster = current_cluster(&kubeconfig::parse(way.kubeconfig.as_bytes())?)?;
         let user: &HostUser = &self.credentials.user;
-        let credentials = self.enrolment.obtain(&client::connect(way.config().await?)?, &cluster, user).await?;
+        let credentials = self.enrollment.obtain(&client::connect(way.config().await?)?, &cluster, user).await?;
         tracing::info!(
             server = credentials.server(),
             "followed ByoHost {}/{} to its new cluster",
@@ -252,7 +258,7 @@ impl Handovers<'_> {
 }
 
 /// Finds out now, while the old cluster can still be told, whether the target would answer.
-async fn probe(way: &Way) -> anyhow::Result<()> {
+async fn probe(way: &Handover) -> anyhow::Result<()> {
     let config = way.config().await?;
     let server = config.cluster_url.clone();
     let answer = certificate::may_ask(&client::connect(config)?).await;

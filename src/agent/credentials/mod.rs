@@ -40,13 +40,13 @@ use crate::{
     client::{self, Backoff, describe, kubeconfig},
 };
 
-const LOOK_AROUND: Duration = Duration::from_secs(3);
-const ACCESS_PATIENCE: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_secs(3);
+const ACCESS_TIMEOUT: Duration = Duration::from_secs(60);
 const RENEWAL_RETRY: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(3600));
 /// Holds a digest of the bootstrap kubeconfig that was last enrolled with.
 const ENROLLED_WITH: &str = "enrolled-with";
 
-pub const HOW_TO_ENROL: &str =
+pub const HOW_TO_ENROLL: &str =
     "run `byoh-hostagent enroll`, and give --bootstrap-kubeconfig a file from `byohctl token create`";
 
 pub struct Credentials {
@@ -96,65 +96,65 @@ impl Credentials {
     }
 }
 
-/// Forgets the management cluster. The key stays, and so does the note that the old token was used.
+/// Forgets the management cluster. The key stays, and so does the digest of the bootstrap kubeconfig that was used.
 pub fn forget(state_dir: &Path) -> io::Result<()> {
     handover::forget(state_dir)?;
     remove_file(&credentials_path(state_dir))
 }
 
-pub struct Enrolment {
+pub struct Enrollment {
     flags: Arc<Flags>,
     key: Key,
     host: String,
     pub delay: Delay,
 }
 
-impl Enrolment {
+impl Enrollment {
     /// Also returns the stored credentials, or why they will not do.
-    pub async fn open(flags: Arc<Flags>, carries_claim: bool) -> anyhow::Result<(Self, Result<Credentials, String>)> {
+    pub async fn open(flags: Arc<Flags>, has_claim: bool) -> anyhow::Result<(Self, Result<Credentials, String>)> {
         let stored = Credentials::stored(&flags.state_dir).await;
         let usable = stored.as_ref().ok().and_then(Option::as_ref);
         let key = Key::load(&flags.state_dir, usable.map(|stored| &stored.auth))?;
         let enrolled_as = match usable {
             // The claim stays with the ByoHost that it was made on. A free host that has another name may be a clone.
-            Some(stored) if carries_claim || identity::is_same_machine(&flags.state_dir).await => {
+            Some(stored) if has_claim || identity::is_same_machine(&flags.state_dir).await => {
                 Some(stored.user.host.clone())
             }
             _ => takeover::host(&flags.state_dir),
         };
         let host = enrolled_as.filter(|_| flags.hostname.is_none()).map_or_else(|| flags.host_name(), Ok)?;
-        let enrolment = Self { flags, key, host, delay: Delay::default() };
+        let enrollment = Self { flags, key, host, delay: Delay::default() };
         let unusable = match stored {
-            Ok(Some(stored)) if enrolment.is_for_us(&stored.user) => {
-                enrolment.remember().await;
-                return Ok((enrolment, Ok(stored)));
+            Ok(Some(stored)) if enrollment.is_for_us(&stored.user) => {
+                enrollment.remember().await;
+                return Ok((enrollment, Ok(stored)));
             }
             Ok(Some(Credentials { user, .. })) => {
-                format!("{} is for another name or key ({}/{})", enrolment.path().display(), user.namespace, user.host)
+                format!("{} is for another name or key ({}/{})", enrollment.path().display(), user.namespace, user.host)
             }
             Ok(None) => "this host is not enrolled".into(),
             Err(error) => format!("{error:#}"),
         };
-        Ok((enrolment, Err(unusable)))
+        Ok((enrollment, Err(unusable)))
     }
 
-    /// Returns working credentials: the stored ones, or new ones for which it enrols.
-    pub async fn start(flags: Arc<Flags>, carries_claim: bool) -> anyhow::Result<(Self, Credentials)> {
-        let (enrolment, unusable) = match Self::open(flags, carries_claim).await? {
-            (enrolment, Ok(stored)) => return Ok((enrolment, stored)),
-            (enrolment, Err(unusable)) => (enrolment, unusable),
+    /// Returns working credentials: the stored ones, or new ones for which it enrolls.
+    pub async fn start(flags: Arc<Flags>, has_claim: bool) -> anyhow::Result<(Self, Credentials)> {
+        let (enrollment, unusable) = match Self::open(flags, has_claim).await? {
+            (enrollment, Ok(stored)) => return Ok((enrollment, stored)),
+            (enrollment, Err(unusable)) => (enrollment, unusable),
         };
-        let unusable = match enrolment.take_over().await {
-            Ok(Some(credentials)) => return Ok((enrolment, credentials)),
+        let unusable = match enrollment.take_over().await {
+            Ok(Some(credentials)) => return Ok((enrollment, credentials)),
             Ok(None) => unusable,
             Err(error) => format!("{error:#}"),
         };
-        let Some(file) = enrolment.flags.bootstrap_kubeconfig() else {
-            bail!("{unusable}; {HOW_TO_ENROL}");
+        let Some(file) = enrollment.flags.bootstrap_kubeconfig() else {
+            bail!("{unusable}; {HOW_TO_ENROLL}");
         };
         tracing::info!("enrolling, since {unusable}");
-        let credentials = enrolment.enrol(file).await?;
-        Ok((enrolment, credentials))
+        let credentials = enrollment.enroll(file).await?;
+        Ok((enrollment, credentials))
     }
 
     fn path(&self) -> PathBuf {
@@ -174,25 +174,25 @@ impl Enrolment {
             && self.flags.namespace.as_ref().is_none_or(|namespace| *namespace == user.namespace)
     }
 
-    /// Enrols with what the file holds, and starts over if that changes meanwhile.
-    async fn enrol(&self, file: &Path) -> anyhow::Result<Credentials> {
+    /// Enrolls with what the file holds, and starts over if that changes meanwhile.
+    async fn enroll(&self, file: &Path) -> anyhow::Result<Credentials> {
         loop {
             let content =
                 fs::read(file).with_context(|| format!("cannot read the bootstrap kubeconfig {}", file.display()))?;
             let changed = async {
                 while fs::read(file).ok().is_none_or(|now| now == content || now.is_empty()) {
-                    sleep(LOOK_AROUND).await;
+                    sleep(POLL_INTERVAL).await;
                 }
             };
             tokio::select! {
-                enrolled = self.enrol_with(&content, file) => return enrolled.with_context(|| format!("cannot enrol with {}", file.display())),
+                enrolled = self.enroll_with(&content, file) => return enrolled.with_context(|| format!("cannot enroll with {}", file.display())),
                 () = changed => {}
             }
         }
     }
 
     /// `file` is where the content came from, and what its relative paths start at.
-    pub async fn enrol_with(&self, content: &[u8], file: &Path) -> anyhow::Result<Credentials> {
+    pub async fn enroll_with(&self, content: &[u8], file: &Path) -> anyhow::Result<Credentials> {
         let mut kubeconfig = kubeconfig::parse(content)?;
         for cluster in kubeconfig.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
             if let Some(authority) = cluster.certificate_authority.take().map(|path| file.with_file_name("").join(path))
@@ -227,7 +227,7 @@ impl Enrolment {
 
         let hosts = Api::<ByoHost>::namespaced(credentials.client.clone(), &user.namespace);
         let (give_up, mut backoff) =
-            (Instant::now() + ACCESS_PATIENCE, Backoff::new(Duration::from_millis(50), LOOK_AROUND));
+            (Instant::now() + ACCESS_TIMEOUT, Backoff::new(Duration::from_millis(50), POLL_INTERVAL));
         while let Err(error) = hosts.get(&user.host).await {
             let fault = format!("the new certificate gives no access to the ByoHost: {}", describe(&error));
             ensure!(Instant::now() <= give_up, "{fault}; run `byohctl doctor`");
@@ -240,7 +240,7 @@ impl Enrolment {
         Ok(credentials)
     }
 
-    /// Enrols again whenever there is cause. A failure leaves the credentials in use as they are.
+    /// Enrolls again whenever there is cause. A failure leaves the credentials in use as they are.
     pub async fn follow_bootstrap_kubeconfig(&self, current: &watch::Sender<Arc<Credentials>>) {
         let Some(file) = self.flags.bootstrap_kubeconfig() else { return std::future::pending().await };
         let mut tried = None;
@@ -248,7 +248,7 @@ impl Enrolment {
             let digest = fs::read(file).ok().filter(|content| !content.is_empty()).map(|content| sha256_hex(&content));
             let enrolled_with = fs::read_to_string(self.flags.state_dir.join(ENROLLED_WITH)).ok();
             if digest.is_some() && digest != tried && (digest != enrolled_with || !self.path().exists()) {
-                match self.enrol(file).await {
+                match self.enroll(file).await {
                     Ok(credentials) => drop(current.send_replace(Arc::new(credentials))),
                     Err(error) => {
                         tracing::error!("keeping the present credentials: {error:#}");
@@ -256,7 +256,7 @@ impl Enrolment {
                     }
                 }
             }
-            sleep(LOOK_AROUND).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -287,12 +287,12 @@ impl Enrolment {
                 (Err(error), _) if handover::target(&self.flags.state_dir).is_some() => {
                     tracing::warn!("cannot renew this host's certificate, and may follow its handover: {error:#}");
                 }
-                (Err(error), Some(file)) if error.is::<Unauthorized>() => match self.enrol(file).await {
+                (Err(error), Some(file)) if error.is::<Unauthorized>() => match self.enroll(file).await {
                     Ok(enrolled) => drop(current.send_replace(Arc::new(enrolled))),
                     Err(error) => return error.context(lapsed()),
                 },
                 (Err(error), None) if error.is::<Unauthorized>() => {
-                    return anyhow!("{}; {HOW_TO_ENROL}", lapsed());
+                    return anyhow!("{}; {HOW_TO_ENROLL}", lapsed());
                 }
                 (Err(error), _) => tracing::warn!("cannot renew this host's certificate: {error:#}"),
             }

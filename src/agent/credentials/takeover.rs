@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use anyhow::{Context, anyhow};
 use kube::config::Kubeconfig;
 
-use super::{Credentials, ENROLLED_WITH, Enrolment, Unauthorized, certificate, credentials_path, current_cluster};
+use super::{Credentials, ENROLLED_WITH, Enrollment, Unauthorized, certificate, credentials_path, current_cluster};
 use crate::{
     agent::host::disk::write_private,
     api::{identity::HostUser, legacy, names::sha256_hex},
@@ -28,7 +28,7 @@ pub fn is_due(state_dir: &Path) -> bool {
     stored(state_dir).is_some()
 }
 
-impl Enrolment {
+impl Enrollment {
     /// `None` if there is nothing to take over. After a failure the Go agent's credentials are as they were.
     pub async fn take_over(&self) -> anyhow::Result<Option<Credentials>> {
         let Some((kubeconfig, _)) = stored(&self.flags.state_dir) else { return Ok(None) };

@@ -1,4 +1,4 @@
-//! Waiting until the service runs, and the manager has heard what it has to say.
+//! Waiting until the service runs, and the manager has reconciled its first report.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,12 @@ use serde_json::json;
 use super::{Deadline, service};
 use crate::{
     agent::{credentials::Credentials, flags::Flags},
-    api::{Object, condition, host::ByoHost, names},
+    api::{
+        Object,
+        condition::{self, Conditions},
+        host::{ByoHost, Phase},
+        names,
+    },
     client::describe,
 };
 
@@ -49,10 +54,10 @@ async fn look(credentials: &Credentials, flags: &Flags, started: Option<Timestam
     host.agent()
         .filter(|agent| agent.labels == labels && agent.skip_installation == flags.skip_installation)
         .context("its service has not reported with these flags")?;
-    let is_online = condition::find(&host.status.conditions, condition::ONLINE).is_some_and(|it| it.is_true());
+    let is_online = host.condition(condition::ONLINE).is_some_and(|it| it.is_true());
     ensure!(
-        is_online && !["", "Pending"].contains(&host.status.phase.as_str()) && has_labels(&host, &labels),
-        "the manager has not taken up its report; run `byohctl doctor` on the management cluster"
+        is_online && host.status.phase.is_some_and(|phase| phase != Phase::Pending) && has_labels(&host, &labels),
+        "the manager has not reconciled its report; run `byohctl doctor` on the management cluster"
     );
     Ok(host)
 }

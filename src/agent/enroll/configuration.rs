@@ -17,7 +17,7 @@ pub const PATH: &str = "/etc/default/byoh-hostagent";
 pub const FLAGS_VARIABLE: &str = "BYOH_AGENT_ARGS";
 const TEMPLATE: &str = include_str!("../../../config/agent/byoh-hostagent.default");
 const BOOTSTRAP_KUBECONFIG: &str = "bootstrap-kubeconfig";
-/// The service starts in another folder than this command.
+/// The service starts in another directory than this command.
 const PATH_FLAGS: [&str; 2] = ["state-dir", "downloadpath"];
 
 pub struct Configuration {
@@ -141,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn a_relative_folder_is_kept_as_the_one_that_was_meant() {
+    fn a_relative_directory_is_kept_as_the_one_that_was_meant() {
         let flags = merged("", &["--state-dir", "state"]).unwrap().flags().unwrap();
         assert_eq!(flags.state_dir, std::env::current_dir().unwrap().join("state"));
     }

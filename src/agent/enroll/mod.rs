@@ -18,14 +18,19 @@ use tokio::time::{Instant, timeout_at};
 
 use self::{configuration::Configuration, service::Service, token::Token};
 use super::{
-    carries_claim,
-    credentials::{Credentials, Enrolment, HOW_TO_ENROL, handover, takeover},
+    credentials::{Credentials, Enrollment, HOW_TO_ENROLL, handover, takeover},
     environment,
     flags::Flags,
+    journal::Journal,
     legacy,
 };
 use crate::{
-    api::{Object, condition, host::ByoHost, text::printable},
+    api::{
+        Object,
+        condition::{self, Conditions},
+        host::ByoHost,
+        text::printable,
+    },
     client::{Backoff, Diagnose, describe},
 };
 
@@ -84,25 +89,25 @@ pub async fn run(given: &Flags, timeout: Duration, force: bool) -> anyhow::Resul
     }
 
     let host = arrival::wait(&credentials, &flags, started, deadline).await?;
-    let ready = condition::find(&host.status.conditions, condition::READY);
+    let ready = host.condition(condition::READY);
     if let Some(ready) = ready.filter(|ready| !ready.is_true()) {
         tracing::warn!("the host is not Ready ({}): {}", printable(&ready.reason), printable(&ready.message));
     }
     let outcome = if configured || enabled || must_start { "changed" } else { "unchanged" };
-    let line = format!("{outcome}: ByoHost {}/{} is {}\n", host.ns(), host.name(), host.status.phase);
-    // A reader that has left is no fault.
+    let line = format!("{outcome}: ByoHost {}/{} is {}\n", host.ns(), host.name(), host.phase_name());
+    // A closed pipe is not an error.
     let _ = std::io::stdout().write_all(printable(&line).as_bytes());
     Ok(())
 }
 
-/// Starts this program over if the service would have another proxy, or another home: sudo may keep its caller's.
+/// Starts this binary over if the service would have another proxy, or another home: sudo may keep its caller's.
 fn take_on_the_services_environment(configured: BTreeMap<String, String>) -> anyhow::Result<()> {
     let mut wanted = BTreeMap::from([("HOME".to_owned(), "/root".into())]);
     wanted.extend(configured.into_iter().map(|(name, value)| (name, value.into())));
     environment::take_on(wanted)
 }
 
-/// The folders that the service's configuration puts on its PATH, if it sets one.
+/// The directories that the service's configuration puts on its PATH, if it sets one.
 pub fn configured_path() -> Vec<PathBuf> {
     let path = Configuration::read().ok().and_then(|configuration| configuration.variables().remove("PATH"));
     path.iter().flat_map(env::split_paths).collect()
@@ -115,8 +120,8 @@ async fn get_credentials(
     force: bool,
     deadline: Deadline,
 ) -> anyhow::Result<(Credentials, bool)> {
-    let carries_claim = carries_claim(flags);
-    let (enrolment, stored) = Enrolment::open(flags.clone(), carries_claim).await?;
+    let has_claim = Journal::may_have_claim(&flags.state_dir);
+    let (enrollment, stored) = Enrollment::open(flags.clone(), has_claim).await?;
     let cause = match stored {
         _ if force => "--force was given".into(),
         Ok(stored) if is_accepted(&stored, deadline).await? => {
@@ -129,29 +134,29 @@ async fn get_credentials(
             }
             format!("{} no longer knows this host", stored.server())
         }
-        Err(_) if takeover::is_due(&flags.state_dir) => match timeout_at(deadline.at, enrolment.take_over()).await {
+        Err(_) if takeover::is_due(&flags.state_dir) => match timeout_at(deadline.at, enrollment.take_over()).await {
             Ok(Ok(Some(credentials))) => return Ok((credentials, true)),
             Ok(Ok(None)) => "this host is not enrolled".into(),
             Ok(Err(error)) => format!("{error:#}"),
-            Err(_) => return Err(deadline.missed(enrolment.delay.cause())),
+            Err(_) => return Err(deadline.missed(enrollment.delay.cause())),
         },
         Err(unusable) => {
             ensure!(
-                !carries_claim || !matches!(Credentials::stored(&flags.state_dir).await, Ok(Some(_))),
+                !has_claim || !matches!(Credentials::stored(&flags.state_dir).await, Ok(Some(_))),
                 "{unusable}, and a machine holds this host there; release it first with `byohctl host drain`, or \
                  leave --namespace and --hostname as they were"
             );
             unusable
         }
     };
-    let token = token.with_context(|| format!("{cause}; {HOW_TO_ENROL}"))?;
+    let token = token.with_context(|| format!("{cause}; {HOW_TO_ENROLL}"))?;
     tracing::info!("enrolling, since {cause}");
-    let enrolled = timeout_at(deadline.at, enrolment.enrol_with(&token.content, &token.file)).await;
-    let credentials = enrolled.unwrap_or_else(|_| Err(deadline.missed(enrolment.delay.cause())));
-    Ok((credentials.with_context(|| format!("cannot enrol with {token}"))?, true))
+    let enrolled = timeout_at(deadline.at, enrollment.enroll_with(&token.content, &token.file)).await;
+    let credentials = enrolled.unwrap_or_else(|_| Err(deadline.missed(enrollment.delay.cause())));
+    Ok((credentials.with_context(|| format!("cannot enroll with {token}"))?, true))
 }
 
-/// Silence is no refusal: a cluster that is down for a while must not lose its hosts to another's token.
+/// Only a denial counts, not a timeout: a cluster that is down must not lose its hosts to another cluster's token.
 async fn is_accepted(stored: &Credentials, deadline: Deadline) -> anyhow::Result<bool> {
     let hosts = Api::<ByoHost>::namespaced(stored.client.clone(), &stored.user.namespace);
     let answer = deadline.wait_for(async || match hosts.get(&stored.user.host).await {

@@ -13,8 +13,8 @@ use anyhow::{Context, bail, ensure};
 use super::configuration::{self, FLAGS_VARIABLE};
 use crate::agent::{
     install::{
+        binaries::can_hold_programs,
         commands::ask,
-        programs::can_hold_programs,
         systemd::{self, Unit},
     },
     lock::HostLock,
@@ -68,7 +68,7 @@ impl Service {
     }
 }
 
-/// Copies this program to where it will stay, unless this version is there. Returns the place.
+/// Copies this binary to where it will stay, unless this version is there. Returns the place.
 async fn install_program() -> anyhow::Result<&'static str> {
     let is_usable = |program: &&str| Path::new(program).parent().is_some_and(can_hold_programs);
     let program = PROGRAMS.into_iter().find(is_usable).with_context(|| {
@@ -77,16 +77,16 @@ async fn install_program() -> anyhow::Result<&'static str> {
     let ours = concat!("byoh-hostagent ", env!("CARGO_PKG_VERSION"));
     if !ask(program, &["--version"]).await.is_ok_and(|version| version.trim() == ours) {
         let copied = env::current_exe().and_then(fs::read).and_then(|bytes| put(Path::new(program), 0o755, &bytes));
-        copied.with_context(|| format!("cannot copy this program to {program}"))?;
+        copied.with_context(|| format!("cannot copy this binary to {program}"))?;
     }
     Ok(program)
 }
 
-/// Replaces a file at a stroke, making its folder if need be.
+/// Replaces a file atomically, making its directory if need be.
 pub fn put(path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(Path::new("/"));
-    fs::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    let directory = path.parent().unwrap_or(Path::new("/"));
+    fs::create_dir_all(directory)?;
+    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
     draft.write_all(content)?;
     draft.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
     draft.as_file().sync_all()?;
@@ -94,13 +94,13 @@ pub fn put(path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// The folder in /proc of the service's agent, once that has come as far as taking the lock.
+/// The directory in /proc of the service's agent, once that has come as far as taking the lock.
 pub async fn agent_process() -> anyhow::Result<Option<PathBuf>> {
     let is_active = Unit::show(NAME).await?.property("ActiveState") == "active";
     Ok(HostLock::holder().filter(|_| is_active).map(|pid| format!("/proc/{pid}").into()))
 }
 
-/// Whether the agent runs with these variables, from a program that has not been replaced since.
+/// Whether the agent runs with these variables, from a binary that has not been replaced since.
 pub async fn runs_with(variables: &BTreeMap<String, String>) -> anyhow::Result<bool> {
     let Some(process) = agent_process().await? else { return Ok(false) };
     let environment = fs::read(process.join("environ")).unwrap_or_default();
@@ -108,7 +108,7 @@ pub async fn runs_with(variables: &BTreeMap<String, String>) -> anyhow::Result<b
         let variable = format!("{name}={value}");
         environment.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes())
     };
-    // The kernel adds " (deleted)" to the name of a program that was replaced.
+    // The kernel adds " (deleted)" to the name of a binary that was replaced.
     Ok(variables.iter().all(has) && fs::read_link(process.join("exe")).is_ok_and(|program| program.exists()))
 }
 

@@ -17,32 +17,32 @@ struct Versioned<T> {
     record: T,
 }
 
-/// Replaces `path` with a file of mode 0600, making missing folders with mode 0700.
+/// Replaces `path` with a file of mode 0600, making missing directories with mode 0700.
 pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     copy_private(path, bytes)
 }
 
 /// [`write_private`] for content that need not fit in memory.
 pub fn copy_private(path: &Path, mut content: impl Read) -> io::Result<()> {
-    let folder = parent(path);
-    create_private_dir(folder)?;
-    let mut draft = tempfile::Builder::new().prefix(".draft").tempfile_in(folder)?;
+    let directory = parent(path);
+    create_private_dir(directory)?;
+    let mut draft = tempfile::Builder::new().prefix(".draft").tempfile_in(directory)?;
     io::copy(&mut content, draft.as_file_mut())?;
     draft.as_file().sync_all()?;
     draft.persist(path)?;
-    sync_dir(folder)
+    sync_dir(directory)
 }
 
-/// Makes `folder` and its missing parents with mode 0700.
-pub fn create_private_dir(folder: &Path) -> io::Result<()> {
-    if folder.is_dir() {
+/// Makes `directory` and its missing parents with mode 0700.
+pub fn create_private_dir(directory: &Path) -> io::Result<()> {
+    if directory.is_dir() {
         return Ok(());
     }
-    if folder.file_name().is_some() {
-        create_private_dir(parent(folder))?;
+    if directory.file_name().is_some() {
+        create_private_dir(parent(directory))?;
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    sync_dir(parent(folder))
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    sync_dir(parent(directory))
 }
 
 /// Makes an empty file, whose presence is the whole record.
@@ -59,12 +59,12 @@ pub fn remove_file(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Removes one of the agent's own folders, so that a crash leaves all of it in place or none.
-pub fn discard_dir(folder: &Path) -> io::Result<()> {
-    let discarded = folder.with_extension("discarded");
+/// Removes one of the agent's own directories, so that a crash leaves all of it in place or none.
+pub fn discard_dir(directory: &Path) -> io::Result<()> {
+    let discarded = directory.with_extension("discarded");
     if_present(fs::remove_dir_all(&discarded))?;
-    if if_present(fs::rename(folder, &discarded))?.is_some() {
-        sync_dir(parent(folder))?;
+    if if_present(fs::rename(directory, &discarded))?.is_some() {
+        sync_dir(parent(directory))?;
         fs::remove_dir_all(&discarded)?;
     }
     Ok(())
@@ -86,9 +86,9 @@ pub fn read_record<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     serde_json::from_value(stored.record).map(Some).map_err(|_| invalid("is damaged"))
 }
 
-/// The entries of `folder`, sorted; none if it is missing.
-pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries = if_present(fs::read_dir(folder))?.into_iter().flatten();
+/// The entries of `directory`, sorted; none if it is missing.
+pub fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = if_present(fs::read_dir(directory))?.into_iter().flatten();
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
@@ -107,12 +107,12 @@ pub fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-pub fn sync_dir(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+pub fn sync_dir(directory: &Path) -> io::Result<()> {
+    File::open(directory)?.sync_all()
 }
 
 pub(super) fn parent(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent().filter(|directory| !directory.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 #[cfg(test)]
@@ -122,7 +122,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn private_files_and_their_new_folders_are_private() {
+    fn private_files_and_their_new_directories_are_private() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("a/b/key");
         write_private(&path, b"a longer first version").unwrap();

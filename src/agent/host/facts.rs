@@ -24,7 +24,7 @@ pub struct Facts {
     pub machine_id: Option<String>,
     pub cpus: u64,
     pub memory_bytes: u64,
-    /// The size of the file system that holds the kubelet's folder.
+    /// The size of the file system that holds the kubelet's directory.
     pub ephemeral_storage_bytes: u64,
     /// By name, without the loopback and the links of pods and network plugins.
     pub interfaces: Vec<Interface>,
@@ -139,7 +139,7 @@ mod tests {
 
     use super::super::network::{Address, Route};
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     #[test]
     fn os_release_is_read_as_people_save_it() {

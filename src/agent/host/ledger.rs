@@ -14,7 +14,7 @@ use super::mounts::{self, Mount};
 use super::{StepFailure, disk};
 
 const UNDO_STEP: &str = "restoring files";
-const FOLDER_MODE: u32 = 0o755;
+const DIRECTORY_MODE: u32 = 0o755;
 
 /// The earlier state of every path that we changed. One writer at a time.
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ pub struct FileWrite {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Record {
-    /// In the order of their first change, so a folder comes before what is in it.
+    /// In the order of their first change, so a directory comes before what is in it.
     changes: Vec<Change>,
     /// For each append, by step and path, the copy of what it appended to.
     appended_to: BTreeMap<String, Option<String>>,
@@ -46,16 +46,22 @@ struct Record {
 struct Change {
     path: PathBuf,
     mount_point: PathBuf,
-    earlier: Earlier,
+    earlier: OriginalFile,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Earlier {
-    NoFolder,
+enum OriginalFile {
+    #[serde(rename = "noFolder")]
+    NoDirectory,
     NoFile,
-    File { copy: String, attributes: Attributes },
-    Link { target: PathBuf },
+    File {
+        copy: String,
+        attributes: Attributes,
+    },
+    Link {
+        target: PathBuf,
+    },
 }
 
 impl FileLedger {
@@ -63,7 +69,7 @@ impl FileLedger {
         Self { dir: dir.join("files") }
     }
 
-    /// Writes `file` and makes its missing folders. When `step` is tried again, an append replaces its earlier try.
+    /// Writes `file` and makes its missing directories. When `step` is tried again, an append replaces its earlier try.
     pub fn write(&self, step: &str, file: &FileWrite) -> Result<(), StepFailure> {
         self.try_write(step, file).map_err(|error| StepFailure::new(step, error))
     }
@@ -82,7 +88,7 @@ impl FileLedger {
         linked.map_err(|error| StepFailure::new(step, error))
     }
 
-    /// Every file and folder that we changed or made.
+    /// Every file and directory that we changed or made.
     pub fn paths(&self) -> io::Result<Vec<PathBuf>> {
         Ok(self.load()?.changes.into_iter().map(|change| change.path).collect())
     }
@@ -136,21 +142,24 @@ impl FileLedger {
         Ok((path, is_mount_point))
     }
 
-    /// The record, with the present state of `path` and its missing folders unless it has an earlier one.
+    /// The record, with the present state of `path` and its missing directories unless it has an earlier one.
     fn note(&self, path: &Path, table: &[Mount]) -> io::Result<Record> {
         let mut record = self.load()?;
-        for changed in missing_folders(path).into_iter().chain([path]) {
+        for changed in missing_directories(path).into_iter().chain([path]) {
             if record.changes.iter().any(|change| change.path == changed) {
                 continue;
             }
             let earlier = if changed != path {
-                Earlier::NoFolder
+                OriginalFile::NoDirectory
             } else if let Ok(target) = fs::read_link(path) {
-                Earlier::Link { target }
+                OriginalFile::Link { target }
             } else if let Some(attributes) = Attributes::read(path)? {
-                Earlier::File { copy: self.keep_copy(path, format!("earlier-{}", record.changes.len()))?, attributes }
+                OriginalFile::File {
+                    copy: self.keep_copy(path, format!("earlier-{}", record.changes.len()))?,
+                    attributes,
+                }
             } else {
-                Earlier::NoFile
+                OriginalFile::NoFile
             };
             let mount_point = mounts::holding(table, changed).to_owned();
             record.changes.push(Change { path: changed.to_owned(), mount_point, earlier });
@@ -158,31 +167,33 @@ impl FileLedger {
         Ok(record)
     }
 
-    /// Stores the record, and only then makes the missing folders of `path`.
+    /// Stores the record, and only then makes the missing directories of `path`.
     fn commit(&self, record: &Record, path: &Path) -> io::Result<()> {
         disk::write_record(&self.record_path(), record).map_err(disk::at(&self.dir))?;
-        for folder in missing_folders(path) {
-            fs::create_dir(folder).map_err(disk::at(folder))?;
-            fs::set_permissions(folder, Permissions::from_mode(FOLDER_MODE))?;
-            disk::sync_dir(disk::parent(folder))?;
+        for directory in missing_directories(path) {
+            fs::create_dir(directory).map_err(disk::at(directory))?;
+            fs::set_permissions(directory, Permissions::from_mode(DIRECTORY_MODE))?;
+            disk::sync_dir(disk::parent(directory))?;
         }
         Ok(())
     }
 
     fn restore(&self, Change { path, mount_point, earlier }: &Change, table: &[Mount]) -> io::Result<()> {
-        let folder = disk::parent(path);
-        if mounts::holding(table, path) != mount_point || files::resolve(folder)? != folder {
+        let directory = disk::parent(path);
+        if mounts::holding(table, path) != mount_point || files::resolve(directory)? != directory {
             tracing::warn!(path = %path.display(), "not restored: a mount or a link now leads this path elsewhere");
             return Ok(());
         }
         let removed = match earlier {
-            Earlier::File { copy, attributes } => {
-                fs::create_dir_all(folder)?;
+            OriginalFile::File { copy, attributes } => {
+                fs::create_dir_all(directory)?;
                 return files::put(path, self.open_copy(copy)?, attributes, mount_point == path);
             }
-            Earlier::Link { target } => return fs::create_dir_all(folder).and_then(|()| files::put_link(path, target)),
-            Earlier::NoFile => disk::remove_file(&files::draft_of(path)).and_then(|()| disk::remove_file(path)),
-            Earlier::NoFolder => fs::remove_dir(path).and_then(|()| disk::sync_dir(folder)),
+            OriginalFile::Link { target } => {
+                return fs::create_dir_all(directory).and_then(|()| files::put_link(path, target));
+            }
+            OriginalFile::NoFile => disk::remove_file(&files::draft_of(path)).and_then(|()| disk::remove_file(path)),
+            OriginalFile::NoDirectory => fs::remove_dir(path).and_then(|()| disk::sync_dir(directory)),
         };
         removed.or_else(|error| match error.kind() {
             // Gone already, or what is there now is someone else's.
@@ -213,8 +224,8 @@ impl FileLedger {
 }
 
 /// Outermost first.
-fn missing_folders(path: &Path) -> Vec<&Path> {
-    let mut missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
+fn missing_directories(path: &Path) -> Vec<&Path> {
+    let mut missing: Vec<_> = path.ancestors().skip(1).take_while(|directory| !directory.exists()).collect();
     missing.reverse();
     missing
 }

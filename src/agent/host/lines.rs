@@ -13,7 +13,7 @@ use super::files::{self, Attributes};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// Whose rights a file is handled with. In a folder that a user controls, root would follow that user's links to
+/// Whose rights a file is handled with. In a directory that a user controls, root would follow that user's links to
 /// anywhere, and on NFS it may have no rights at all.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Actor {

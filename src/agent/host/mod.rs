@@ -1,6 +1,6 @@
 //! What the agent does to its host: running steps, writing files, reading facts and resetting a node.
 //!
-//! Nothing here talks to an API server. Each type that is given a folder keeps its records under a name of its own
+//! Nothing here talks to an API server. Each type that is given a directory keeps its records under a name of its own
 //! inside it, so they can all share one.
 
 pub mod disk;

@@ -58,7 +58,7 @@ fn unescape(mut field: &[u8]) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     #[test]
     fn escaped_names_are_read() {

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 pub(super) const MARK_VARIABLE: &str = "BYOH_STEP_ID";
 
 /// A process in uninterruptible sleep outlives SIGKILL, but runs no more code of its own.
-const PATIENCE: Duration = Duration::from_secs(2);
-const LOOK_INTERVAL: Duration = Duration::from_millis(5);
+const TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -52,7 +52,7 @@ impl Family {
 
     /// Kills every member, and blocks for the moment that they take to go.
     pub fn end(&self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let mut members = Vec::new();
         loop {
             // A dying process shows neither its mark nor its old parent, so those already found are followed.
@@ -72,7 +72,7 @@ impl Family {
                 tracing::warn!(?pids, "killed processes have not ended; they may be waiting for a disk or a mount");
                 return;
             }
-            std::thread::sleep(LOOK_INTERVAL);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
@@ -109,11 +109,11 @@ impl Family {
 /// Waits out an `exec`, in the middle of which a process shows no environment.
 fn environment(pid: i32) -> Vec<u8> {
     let read = || fs::read(format!("/proc/{pid}/environ"));
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     match read() {
         Ok(empty) if empty.is_empty() => {
             while Process::read(pid).is_some_and(|process| process.loading) && Instant::now() < deadline {
-                std::thread::sleep(LOOK_INTERVAL);
+                std::thread::sleep(POLL_INTERVAL);
             }
             read()
         }

@@ -1,4 +1,4 @@
-//! Runs the host's programs: changes through the runner, and questions directly.
+//! Runs the host's binaries: those that change it through the runner, and read-only ones directly.
 
 use std::{
     env,
@@ -37,7 +37,7 @@ impl Installation<'_> {
     }
 }
 
-/// The output of a program that changes nothing.
+/// The output of a binary that changes nothing.
 pub async fn ask(program: impl AsRef<Path>, arguments: &[&str]) -> Result<String, StepFailure> {
     let step = format!("`{} {}`", program.as_ref().display(), arguments.join(" "));
     let mut command = Command::new(program.as_ref());
@@ -51,17 +51,17 @@ pub async fn ask(program: impl AsRef<Path>, arguments: &[&str]) -> Result<String
     Err(StepFailure::new(step, cause))
 }
 
-/// The folders of the agent's `PATH`, which bootstrap commands have too.
+/// The directories of the agent's `PATH`, which bootstrap commands have too.
 pub fn path() -> Vec<PathBuf> {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).filter(|folder| folder.is_absolute()).collect()
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).filter(|directory| directory.is_absolute()).collect()
 }
 
 pub fn on_path(name: &str) -> Option<PathBuf> {
-    let mut candidates = path().into_iter().map(|folder| folder.join(name));
+    let mut candidates = path().into_iter().map(|directory| directory.join(name));
     candidates.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
 }
 
-/// The first thing like 1.2.3 or 1.2.3-rc.1 that a program says of itself, without its packager's suffix.
+/// The first thing like 1.2.3 or 1.2.3-rc.1 that a binary says of itself, without its packager's suffix.
 pub fn version_in(output: &str) -> Option<&str> {
     let words = output.split_whitespace().map(|word| word.trim_start_matches('v'));
     let mut versions = words.filter_map(|word| word.split(['+', '~', ',']).next());

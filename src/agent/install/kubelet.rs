@@ -44,6 +44,6 @@ ExecStart={kubelet} $KUBELET_KUBECONFIG_ARGS $KUBELET_CONFIG_ARGS $KUBELET_KUBEA
     systemd::add_unit(installation, UNIT, &unit)?;
     // Under this name it also hides the drop-in of a kubeadm package, which would start that package's kubelet.
     installation.write_own(systemd::path("kubelet.service.d/10-kubeadm.conf"), &arguments)?;
-    // The kubelet complains every second while the folder of static pods is missing.
+    // The kubelet complains every second while the directory of static pods is missing.
     installation.write("/etc/kubernetes/manifests/.kubelet-keep", 0o644, "")
 }

@@ -3,17 +3,17 @@
 //! It decides by what the host has, never by its name. The host's earlier state is on disk before the first change,
 //! and no retry replaces that record, so an installation that was cut short anywhere can be repeated or undone.
 
+pub(super) mod binaries;
 pub(super) mod commands;
 mod containerd;
-mod earlier;
 mod kernel;
 mod kubelet;
-pub(super) mod programs;
+mod pre_install;
 mod swap;
 pub(super) mod systemd;
 
 #[cfg(test)]
-mod systems;
+mod tests;
 
 use std::{
     fs, io,
@@ -22,7 +22,7 @@ use std::{
 
 use nix::errno::Errno;
 
-use self::earlier::Earlier;
+use self::pre_install::PreInstallState;
 use super::host::{FileLedger, FileWrite, Owner, Runner, StepFailure, disk};
 use crate::artifacts::{self, Plan};
 
@@ -51,8 +51,8 @@ fn remedy(failure: &StepFailure) -> &'static str {
 }
 
 impl<'a> Installation<'a> {
-    pub fn new(claim_folder: &Path, runner: &'a Runner) -> Self {
-        let dir = claim_folder.join("installation");
+    pub fn new(claim_directory: &Path, runner: &'a Runner) -> Self {
+        let dir = claim_directory.join("installation");
         Self { files: FileLedger::new(&dir), dir, runner }
     }
 
@@ -66,18 +66,18 @@ impl<'a> Installation<'a> {
         let is_recorded = recorded.is_some();
         let earlier = match recorded {
             Some(earlier) => earlier,
-            None => Earlier::observe().await?,
+            None => PreInstallState::observe().await?,
         };
 
         step("downloading");
-        let programs = artifacts::fetch(plan, &earlier.wanted(), cache).await?;
+        let binaries = artifacts::fetch(plan, &earlier.wanted(), cache).await?;
         if !is_recorded {
             let recorded = disk::write_record(&self.record_path(), &earlier).map_err(disk::at(&self.dir));
             recorded.map_err(|error| StepFailure::new("recording the host's state", error))?;
         }
-        step("installing programs");
-        programs::install(self, &earlier, &programs).await?;
-        programs::verify(plan, &earlier).await?;
+        step("installing binaries");
+        binaries::install(self, &earlier, &binaries).await?;
+        binaries::verify(plan, &earlier).await?;
         step("setting up the kernel");
         kernel::set_up(self, &earlier.sysctls).await?;
         step("turning off swap");
@@ -107,17 +107,17 @@ impl<'a> Installation<'a> {
         if earlier.kubelet_was_running {
             self.try_to("starting the host's own kubelet", "systemctl start --no-block \"$1\"", &[kubelet::UNIT]).await;
         }
-        earlier.remove_new_folders();
-        // The record goes before the rest of the claim's folder, so no crash leaves half of it.
+        earlier.remove_new_directories();
+        // The record goes before the rest of the claim's directory, so no crash leaves half of it.
         disk::discard_dir(&self.dir).map_err(|error| StepFailure::new("forgetting the installation", error))
     }
 
-    /// Where the programs were put, if any were.
+    /// Where the binaries were put, if any were.
     pub fn bin_dir(&self) -> Option<PathBuf> {
         Some(self.earlier().ok()??.bin_dir)
     }
 
-    fn earlier(&self) -> Result<Option<Earlier>, StepFailure> {
+    fn earlier(&self) -> Result<Option<PreInstallState>, StepFailure> {
         disk::read_record(&self.record_path())
             .map_err(|error| StepFailure::new("reading the host's earlier state", error))
     }

@@ -56,7 +56,7 @@ pub fn path(name: &str) -> PathBuf {
     Path::new("/etc/systemd/system").join(name)
 }
 
-/// A line that lets a unit of ours find the programs in `bin_dir`.
+/// A line that lets a unit of ours find the binaries in `bin_dir`.
 pub fn search_path(bin_dir: &Path) -> String {
     format!("Environment=PATH={}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", bin_dir.display())
 }

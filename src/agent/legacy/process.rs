@@ -11,14 +11,14 @@ use anyhow::bail;
 
 use crate::agent::credentials::takeover;
 
-/// Go notes a program's main package at the start of its writable data, whatever the file is called.
+/// Go notes a binary's main package at the start of its writable data, whatever the file is called.
 const MAIN_PACKAGE: &[u8] = b"/cluster-api-provider-bringyourownhost/agent\n";
 const BUILD_INFO_BYTES: u64 = 64 * 1024;
 
 pub fn refuse_beside_go_agent(state_dir: &std::path::Path) -> anyhow::Result<()> {
     let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
-    // While the credentials are v0.5.0's no agent of ours has run here, so the name alone gives away a packed program.
+    // While the credentials are v0.5.0's no agent of ours has run here, so the name alone gives away a packed binary.
     let by_name = takeover::is_due(state_dir);
     match pids.find(|pid| is_go_agent(*pid, by_name)) {
         None => Ok(()),
@@ -78,7 +78,7 @@ fn is_built_from_go_agent(program: &Path) -> io::Result<bool> {
 mod tests {
     use super::*;
 
-    /// A 64-bit program of one segment.
+    /// A 64-bit binary of one segment.
     fn program(flags: u8, content: &str) -> Vec<u8> {
         let mut bytes = [0; 120];
         bytes[..6].copy_from_slice(b"\x7fELF\x02\x01");

@@ -1,6 +1,6 @@
 //! Undoes v0.5.0's built-in installation, in place of its own script.
 //!
-//! That script switches ufw and all swap on, whatever they were before, and fails if the bundle's folder is gone. v0.5.0
+//! That script switches ufw and all swap on, whatever they were before, and fails if the bundle's directory is gone. v0.5.0
 //! kept no record of the host's earlier state, so the firewall, swap and kernel modules are left as they are.
 
 use std::{
@@ -29,10 +29,10 @@ for package in kubeadm kubelet kubectl kubernetes-cni cri-tools; do
     dpkg --purge --force-hold "$package" || exit
 done"#;
 
-/// `address` is the bundle's, and its folder in `downloads`. Safe to repeat.
+/// `address` is the bundle's, and its directory in `downloads`. Safe to repeat.
 pub async fn uninstall_bundle(runner: &Runner, downloads: &Path, address: &str) -> Result<(), StepFailure> {
     let failed = |error| StepFailure::new("undoing v0.5.0's installation", error);
-    let bundle = below(downloads, address.as_ref()).filter(|folder| folder.is_dir());
+    let bundle = below(downloads, address.as_ref()).filter(|directory| directory.is_dir());
     let mut files = Vec::new();
     match &bundle {
         Some(bundle) => {
@@ -51,12 +51,12 @@ pub async fn uninstall_bundle(runner: &Runner, downloads: &Path, address: &str) 
     bundle.map_or(Ok(()), |bundle| disk::discard_dir(&bundle)).map_err(failed)
 }
 
-/// `relative` inside `folder`, unless it leads out of it or nowhere.
-fn below(folder: &Path, relative: &Path) -> Option<PathBuf> {
+/// `relative` inside `directory`, unless it leads out of it or nowhere.
+fn below(directory: &Path, relative: &Path) -> Option<PathBuf> {
     let parts = relative.components().filter(|part| !matches!(part, Component::CurDir | Component::RootDir));
     let parts: Vec<_> = parts.collect();
     let stays_inside = !parts.is_empty() && parts.iter().all(|part| matches!(part, Component::Normal(_)));
-    stays_inside.then(|| folder.join(parts.iter().collect::<PathBuf>()))
+    stays_inside.then(|| directory.join(parts.iter().collect::<PathBuf>()))
 }
 
 /// The files under `root` that are still as the archive has them. Any other is the operator's by now, or always was.
@@ -118,9 +118,9 @@ mod tests {
 
     #[test]
     fn no_address_leads_out_of_the_downloads() {
-        let folder = |address: &str| below("/downloads".as_ref(), address.as_ref());
-        assert_eq!(folder("example.org/bundle:v1"), Some("/downloads/example.org/bundle:v1".into()));
-        assert_eq!(folder("/etc"), Some("/downloads/etc".into()));
-        assert_eq!(["", ".", "/", "a/../../etc"].map(folder), [None, None, None, None]);
+        let directory = |address: &str| below("/downloads".as_ref(), address.as_ref());
+        assert_eq!(directory("example.org/bundle:v1"), Some("/downloads/example.org/bundle:v1".into()));
+        assert_eq!(directory("/etc"), Some("/downloads/etc".into()));
+        assert_eq!(["", ".", "/", "a/../../etc"].map(directory), [None, None, None, None]);
     }
 }

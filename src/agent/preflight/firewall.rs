@@ -43,7 +43,7 @@ struct Rules {
 
 /// What may become of the packet in a chain, short of being refused.
 #[derive(Clone, Copy, Default)]
-struct Fate {
+struct Verdict {
     accepted: bool,
     returns: bool,
 }
@@ -57,7 +57,7 @@ pub async fn closed_ports(interface: Option<&str>, ipv6: bool) -> Option<Vec<i32
     Some(closed(&iptables, &serde_json::from_str(&nft).unwrap_or_default(), interface, ipv6))
 }
 
-/// Empty if the host lacks the program.
+/// Empty if the host lacks the binary.
 async fn output(program: &str, arguments: &[&str]) -> String {
     let mut command = Command::new(program);
     let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await.ok();
@@ -88,16 +88,16 @@ impl Rules {
         })
     }
 
-    fn follow<'a>(&'a self, chain: &'a str, depth: usize, known: &mut HashMap<&'a str, Fate>) -> Fate {
-        if let Some(fate) = known.get(chain).copied().or((depth > MAX_DEPTH).then_some(Fate::OPEN)) {
+    fn follow<'a>(&'a self, chain: &'a str, depth: usize, known: &mut HashMap<&'a str, Verdict>) -> Verdict {
+        if let Some(fate) = known.get(chain).copied().or((depth > MAX_DEPTH).then_some(Verdict::OPEN)) {
             return fate;
         }
-        let (mut fate, mut reaches_end) = (Fate::default(), true);
+        let (mut fate, mut reaches_end) = (Verdict::default(), true);
         for rule in self.chains.get(chain).into_iter().flatten() {
             let next = match &rule.action {
-                Action::Accept => Fate::OPEN,
-                Action::Refuse => Fate::default(),
-                Action::Return => Fate { accepted: false, returns: true },
+                Action::Accept => Verdict::OPEN,
+                Action::Refuse => Verdict::default(),
+                Action::Return => Verdict { accepted: false, returns: true },
                 Action::Jump(target) | Action::Goto(target) => self.follow(target, depth + 1, known),
             };
             let comes_back = next.returns && matches!(rule.action, Action::Jump(_));
@@ -114,7 +114,7 @@ impl Rules {
     }
 }
 
-impl Fate {
+impl Verdict {
     const OPEN: Self = Self { accepted: true, returns: false };
 }
 

@@ -8,18 +8,18 @@ const V1_CONTROLLERS: [&str; 7] = ["cpu", "cpuacct", "cpuset", "devices", "freez
 const V2_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
 /// The version, and the controllers that are missing. A hybrid host counts as v1, as it does for the kubelet.
-pub fn cgroups(folder: &Path) -> (&'static str, Vec<&'static str>) {
-    if let Ok(present) = fs::read_to_string(folder.join("cgroup.controllers")) {
+pub fn cgroups(directory: &Path) -> (&'static str, Vec<&'static str>) {
+    if let Ok(present) = fs::read_to_string(directory.join("cgroup.controllers")) {
         let is_missing = |wanted: &&str| !present.split_whitespace().any(|controller| controller == *wanted);
         return ("v2", V2_CONTROLLERS.into_iter().filter(is_missing).collect());
     }
-    let missing: Vec<_> = V1_CONTROLLERS.into_iter().filter(|it| !folder.join(it).join("tasks").exists()).collect();
+    let missing: Vec<_> = V1_CONTROLLERS.into_iter().filter(|it| !directory.join(it).join("tasks").exists()).collect();
     if missing.len() == V1_CONTROLLERS.len() { ("", Vec::new()) } else { ("v1", missing) }
 }
 
 /// Only the true root of cgroup v2, which has no `cgroup.type`, may both hold processes and enable controllers.
-pub fn cannot_delegate(folder: &Path) -> bool {
-    folder.join("cgroup.type").exists() && fs::read(folder.join("cgroup.procs")).is_ok_and(|ids| !ids.is_empty())
+pub fn cannot_delegate(directory: &Path) -> bool {
+    directory.join("cgroup.type").exists() && fs::read(directory.join("cgroup.procs")).is_ok_and(|ids| !ids.is_empty())
 }
 
 pub async fn missing_modules() -> Vec<String> {

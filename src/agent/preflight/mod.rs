@@ -1,4 +1,4 @@
-//! Looks at the host for what would keep it from becoming a node, and changes nothing. `api::preflight` judges it.
+//! Checks the host for what would keep it from becoming a node, and changes nothing. `api::preflight` evaluates the facts.
 
 mod firewall;
 mod kernel;
@@ -21,32 +21,34 @@ use super::{
     flags::Flags,
     host::{Facts, NodeNetwork, node},
 };
-use crate::api::preflight::{CONTROL_PLANE_PORTS, KUBELET_PORT, KUBERNETES_TOOLS, LEAST_FREE_GIB, NFT, Survey, TOOLS};
+use crate::api::preflight::{
+    CONTROL_PLANE_PORTS, KUBELET_PORT, KUBERNETES_TOOLS, LEAST_FREE_GIB, NFT, PreflightFacts, TOOLS,
+};
 
-/// Reading the firewall takes other programs, so it is done less often than the rest.
+/// Reading the firewall takes other binaries, so it is done less often than the rest.
 const FIREWALL_PERIOD: Duration = Duration::from_secs(60);
-const DATA_FOLDERS: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
+const DATA_DIRECTORIES: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
 
 #[derive(Default)]
-pub struct Surveyor {
+pub struct PreflightCollector {
     closed_ports: Vec<i32>,
     firewall_read: Option<Instant>,
-    /// The folders that were full at the last look.
+    /// The directories that were full at the last check.
     full: Vec<String>,
 }
 
-impl Surveyor {
-    /// For a single look, which may take its time.
-    pub async fn survey_once(flags: &Flags, facts: &Facts, claimed: bool) -> Survey {
-        let mut surveyor = Self::default();
-        surveyor.read_firewall(&NodeNetwork::choose(facts, &flags.network(), &[])).await;
-        surveyor.survey(flags, facts, claimed).await
+impl PreflightCollector {
+    /// For a single check, which may take its time.
+    pub async fn survey_once(flags: &Flags, facts: &Facts, claimed: bool) -> PreflightFacts {
+        let mut collector = Self::default();
+        collector.read_firewall(&NodeNetwork::choose(facts, &flags.network(), &[])).await;
+        collector.preflight_facts(flags, facts, claimed).await
     }
 
-    pub async fn survey(&mut self, flags: &Flags, facts: &Facts, claimed: bool) -> Survey {
+    pub async fn preflight_facts(&mut self, flags: &Flags, facts: &Facts, claimed: bool) -> PreflightFacts {
         let network = NodeNetwork::choose(facts, &flags.network(), &[]);
         let path: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-        let mut survey = Survey {
+        let mut preflight_facts = PreflightFacts {
             kernel: facts.kernel_version.clone(),
             network_fault: network.fault.clone().unwrap_or_default(),
             missing_modules: kernel::missing_modules().await,
@@ -56,22 +58,27 @@ impl Surveyor {
         // A node's ports, data and use of the disk are its own, and its packet rules may be very many.
         if !claimed && !node::is_node() {
             let ports = [KUBELET_PORT].into_iter().chain(CONTROL_PLANE_PORTS);
-            survey.ports_in_use = ports.filter(|port| u16::try_from(*port).is_ok_and(is_in_use)).collect();
+            preflight_facts.ports_in_use = ports.filter(|port| u16::try_from(*port).is_ok_and(is_in_use)).collect();
             let state_dir = flags.state_dir.display();
-            survey.state_dir_fault =
+            preflight_facts.state_dir_fault =
                 write_fault(&flags.state_dir).map(|it| format!("{state_dir}: {it}")).unwrap_or_default();
-            survey.reboot_required = node::RebootRequired::new(&flags.state_dir).leftovers().into_iter().collect();
-            survey.etcd_data = Path::new("/var/lib/etcd/member").exists();
-            survey.swap = fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1);
-            let folders = DATA_FOLDERS.into_iter().chain([flags.download_path.as_str()]);
-            self.full = folders.filter(|folder| self.is_full(folder, free_bytes(folder))).map(String::from).collect();
-            survey.full_cache = self.full.contains(&flags.download_path);
-            survey.full_folders = self.full.iter().filter(|it| DATA_FOLDERS.contains(&it.as_str())).cloned().collect();
+            preflight_facts.reboot_required =
+                node::RebootRequired::new(&flags.state_dir).leftovers().into_iter().collect();
+            preflight_facts.etcd_data = Path::new("/var/lib/etcd/member").exists();
+            preflight_facts.swap = fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1);
+            let directories = DATA_DIRECTORIES.into_iter().chain([flags.download_path.as_str()]);
+            self.full = directories
+                .filter(|directory| self.is_full(directory, free_bytes(directory)))
+                .map(String::from)
+                .collect();
+            preflight_facts.full_cache = self.full.contains(&flags.download_path);
+            preflight_facts.full_directories =
+                self.full.iter().filter(|it| DATA_DIRECTORIES.contains(&it.as_str())).cloned().collect();
             if self.firewall_read.is_none_or(|read| read.elapsed() >= FIREWALL_PERIOD) {
                 self.read_firewall(&network).await;
             }
         }
-        Survey { closed_ports: self.closed_ports.clone(), ..survey }
+        PreflightFacts { closed_ports: self.closed_ports.clone(), ..preflight_facts }
     }
 
     async fn read_firewall(&mut self, network: &NodeNetwork) {
@@ -82,35 +89,35 @@ impl Surveyor {
         self.firewall_read = Some(Instant::now());
     }
 
-    /// A full folder must gain some room beyond the limit, or one that hovers there would cause a write at every look.
-    fn is_full(&self, folder: &str, free_bytes: Option<u64>) -> bool {
-        let margin = if self.full.iter().any(|full| full == folder) { 100 << 20 } else { 0 };
+    /// A full directory must gain some room beyond the limit, or one that hovers there would cause a write at every check.
+    fn is_full(&self, directory: &str, free_bytes: Option<u64>) -> bool {
+        let margin = if self.full.iter().any(|full| full == directory) { 100 << 20 } else { 0 };
         free_bytes.is_some_and(|free| free < (LEAST_FREE_GIB << 30) + margin)
     }
 }
 
-/// What holds whether or not the host is a node. `path` has the folders of PATH.
-fn system(root: &Path, path: &[PathBuf], skip_installation: bool) -> Survey {
+/// What holds whether or not the host is a node. `path` has the directories of PATH.
+fn system(root: &Path, path: &[PathBuf], skip_installation: bool) -> PreflightFacts {
     let is_program =
         |file: PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-    let has = |tool: &str| path.iter().any(|folder| is_program(folder.join(tool)));
+    let has = |tool: &str| path.iter().any(|directory| is_program(directory.join(tool)));
     let own = KUBERNETES_TOOLS.into_iter().filter(|_| skip_installation);
     let tools = TOOLS.into_iter().map(|(tool, _)| tool).chain(own).chain((!has("iptables")).then_some(NFT));
     let (cgroups, missing_controllers) = kernel::cgroups(&root.join("sys/fs/cgroup"));
-    Survey {
+    PreflightFacts {
         systemd: root.join("run/systemd/system").is_dir() && has("systemctl"),
         cgroups: cgroups.into(),
         missing_controllers: missing_controllers.into_iter().map(String::from).collect(),
         undelegated_controllers: kernel::cannot_delegate(&root.join("sys/fs/cgroup")),
         missing_tools: tools.filter(|tool| !has(tool)).map(String::from).collect(),
         selinux_enforcing: fs::read(root.join("sys/fs/selinux/enforce")).is_ok_and(|mode| mode.starts_with(b"1")),
-        ..Survey::default()
+        ..PreflightFacts::default()
     }
 }
 
 /// Why the agent could not keep its journal there, found without writing.
-fn write_fault(folder: &Path) -> Option<io::Error> {
-    let existing = folder.ancestors().find(|path| path.symlink_metadata().is_ok())?;
+fn write_fault(directory: &Path) -> Option<io::Error> {
+    let existing = directory.ancestors().find(|path| path.symlink_metadata().is_ok())?;
     if !existing.is_dir() {
         return Some(Errno::ENOTDIR.into());
     }
@@ -121,8 +128,8 @@ fn write_fault(folder: &Path) -> Option<io::Error> {
     access(existing, AccessFlags::W_OK).err().or(full).map(io::Error::from)
 }
 
-fn free_bytes(folder: &str) -> Option<u64> {
-    let size = Path::new(folder).ancestors().find_map(|path| rustix::fs::statvfs(path).ok())?;
+fn free_bytes(directory: &str) -> Option<u64> {
+    let size = Path::new(directory).ancestors().find_map(|path| rustix::fs::statvfs(path).ok())?;
     Some(size.f_bavail.saturating_mul(size.f_frsize))
 }
 
@@ -143,7 +150,7 @@ mod tests {
     use super::*;
     use crate::agent::host::disk::write_private;
 
-    fn survey_of(files: &[(&str, &str)]) -> Survey {
+    fn survey_of(files: &[(&str, &str)]) -> PreflightFacts {
         let root = tempfile::tempdir().unwrap();
         for (path, content) in files {
             let file = root.path().join(path);
@@ -165,8 +172,11 @@ mod tests {
             (&hybrid, "v1", "cpu cpuacct cpuset devices freezer pids"),
             (&[], "", ""),
         ] {
-            let survey = survey_of(files);
-            assert_eq!((survey.cgroups.as_str(), survey.missing_controllers.join(" ").as_str()), (version, missing));
+            let preflight_facts = survey_of(files);
+            assert_eq!(
+                (preflight_facts.cgroups.as_str(), preflight_facts.missing_controllers.join(" ").as_str()),
+                (version, missing)
+            );
         }
     }
 
@@ -184,9 +194,9 @@ mod tests {
     fn systemd_must_run_and_tools_must_be_programs() {
         let (running, systemctl) = (("run/systemd/system/a", ""), ("bin/systemctl", "#!"));
         assert!(!survey_of(&[running]).systemd && !survey_of(&[systemctl]).systemd);
-        let survey = survey_of(&[running, systemctl, ("bin/mount", "#!"), ("bin/ip", "text")]);
-        let lacks = |tool: &str| survey.missing_tools.contains(&tool.to_owned());
-        assert!(survey.systemd && !lacks("mount") && lacks("ip") && !lacks("kubeadm"), "{survey:?}");
+        let preflight_facts = survey_of(&[running, systemctl, ("bin/mount", "#!"), ("bin/ip", "text")]);
+        let lacks = |tool: &str| preflight_facts.missing_tools.contains(&tool.to_owned());
+        assert!(preflight_facts.systemd && !lacks("mount") && lacks("ip") && !lacks("kubeadm"), "{preflight_facts:?}");
     }
 
     #[test]
@@ -197,8 +207,9 @@ mod tests {
 
     #[test]
     fn a_disk_at_the_limit_does_not_flap() {
-        let (surveyor, just_enough) = (Surveyor { full: vec!["/a".into()], ..Surveyor::default() }, Some(2 << 30));
-        assert!(surveyor.is_full("/a", just_enough) && !surveyor.is_full("/b", just_enough));
-        assert!(!surveyor.is_full("/a", Some(3 << 30)) && surveyor.is_full("/b", Some(1 << 30)));
+        let (collector, just_enough) =
+            (PreflightCollector { full: vec!["/a".into()], ..PreflightCollector::default() }, Some(2 << 30));
+        assert!(collector.is_full("/a", just_enough) && !collector.is_full("/b", just_enough));
+        assert!(!collector.is_full("/a", Some(3 << 30)) && collector.is_full("/b", Some(1 << 30)));
     }
 }

@@ -1,4 +1,5 @@
-//! From what v0.5.0 stored to claims and picks. The manager carries this out, and `byohctl doctor` rehearses it.
+//! Derives `spec.claim` and `spec.pick` from what v0.5.0 stored. The manager writes them, and `byohctl doctor` shows
+//! them in a dry run.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -12,7 +13,7 @@ use crate::api::{
     names,
 };
 
-/// Stands in a claim for a name that v0.5.0's record has lost.
+/// The placeholder in `spec.claim` for a name that v0.5.0's labels no longer have.
 const UNKNOWN: &str = "unknown";
 
 /// The namespace and name of the ByoMachine that v0.5.0's record names. Its manager went by the label alone.
@@ -25,7 +26,7 @@ pub fn named_machine(host: &ByoHost) -> Option<(&str, &str)> {
 
 /// The host once it is adopted. `node_of` names a ByoMachine beside it whose providerID is of this host.
 ///
-/// What may be a node gets a claim, so that it is never offered and only a release resets it.
+/// A host that may be a node gets a claim, so that it is never scheduled and only a release resets it.
 pub fn adopted(host: &ByoHost, node_of: Option<&str>, claim_id: String, now: Timestamp) -> ByoHost {
     let mut new = host.clone();
     new.spec.identity = Some(Identity { legacy: true, legacy_installs: installs(host), ..Identity::default() });
@@ -62,19 +63,20 @@ pub fn adopted(host: &ByoHost, node_of: Option<&str>, claim_id: String, now: Tim
     new
 }
 
-/// Whether an adopted host's claim was made for this very machine, which has yet to pick it.
-pub fn is_heir(byo: &ByoMachine, host: &ByoHost) -> bool {
-    let names_it = |claim: &&Claim| claim.holder.byo_machine == byo.name() && host.machine_namespace() == byo.ns();
-    let Some(claim) = host.spec.claim.as_ref().filter(names_it).filter(|_| byo.spec.pick.is_none()) else {
+/// Whether an adopted host's claim was made for this very machine, which has no `spec.pick` yet.
+pub fn was_claimed_for(byo_machine: &ByoMachine, host: &ByoHost) -> bool {
+    let names_it =
+        |claim: &&Claim| claim.holder.byo_machine == byo_machine.name() && host.machine_namespace() == byo_machine.ns();
+    let Some(claim) = host.spec.claim.as_ref().filter(names_it).filter(|_| byo_machine.spec.pick.is_none()) else {
         return false;
     };
-    match (byo.provider_id(), refers_to(host, byo)) {
+    match (byo_machine.provider_id(), refers_to(host, byo_machine)) {
         (Some(provider_id), _) => names::host_of_provider_id(provider_id) == Some(host.name()),
         (None, Some(is_same_object)) => is_same_object,
         // v0.5.0 stopped between its two writes. Unlike ours, its machines have the finalizer before they have a host.
         (None, None) => {
-            byo.has_finalizer(names::MACHINE_FINALIZER)
-                && host.ns() == byo.ns()
+            byo_machine.has_finalizer(names::MACHINE_FINALIZER)
+                && host.ns() == byo_machine.ns()
                 && !claim.bootstrapped
                 && claim.release.is_none()
         }
@@ -82,17 +84,17 @@ pub fn is_heir(byo: &ByoMachine, host: &ByoHost) -> bool {
 }
 
 /// If `machineRef` has this machine's name: whether it has its UID too.
-fn refers_to(host: &ByoHost, byo: &ByoMachine) -> Option<bool> {
-    let reference = host.status.machine_ref.as_ref().filter(|reference| reference.name == byo.name())?;
-    Some(byo.metadata.uid.as_ref() == Some(&reference.uid))
+fn refers_to(host: &ByoHost, byo_machine: &ByoMachine) -> Option<bool> {
+    let reference = host.status.machine_ref.as_ref().filter(|reference| reference.name == byo_machine.name())?;
+    Some(byo_machine.metadata.uid.as_ref() == Some(&reference.uid))
 }
 
 /// The one adopted host that a machine keeps, where v0.5.0 may have given it several.
-pub fn inheritance<'a>(byo: &ByoMachine, hosts: impl IntoIterator<Item = &'a ByoHost>) -> Option<&'a ByoHost> {
-    hosts.into_iter().filter(|host| is_heir(byo, host)).min_by_key(|host| {
+pub fn host_to_keep<'a>(byo_machine: &ByoMachine, hosts: impl IntoIterator<Item = &'a ByoHost>) -> Option<&'a ByoHost> {
+    hosts.into_iter().filter(|host| was_claimed_for(byo_machine, host)).min_by_key(|host| {
         let (released, bootstrapped) =
             host.spec.claim.as_ref().map(|it| (it.release.is_some(), it.bootstrapped)).unzip();
-        let referred_to = refers_to(host, byo) == Some(true);
-        (released, bootstrapped != Some(true), !referred_to, host.ns() != byo.ns(), host.ns(), host.name())
+        let referred_to = refers_to(host, byo_machine) == Some(true);
+        (released, bootstrapped != Some(true), !referred_to, host.ns() != byo_machine.ns(), host.ns(), host.name())
     })
 }

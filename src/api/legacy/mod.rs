@@ -1,22 +1,25 @@
-//! Hosts whose agent is v0.5.0's, the Go agent.
+//! Hosts that run v0.5.0's agent, which was written in Go.
 //!
-//! It knows nothing of `spec.claim`, and status is its only memory. It starts on `status.machineRef`, cleans up on an
-//! annotation, and answers in two conditions and by removing what it was given.
+//! That agent does not know `spec.claim`, and keeps its progress in the ByoHost. It bootstraps when
+//! `status.machineRef` is set, and cleans up when the `unregistering` annotation is set. It reports in two conditions,
+//! and by removing the claim's labels, annotations and Secret references.
 
 pub mod adoption;
+mod protocol;
 mod state;
 #[cfg(test)]
 mod tests;
 
-pub use state::{UPGRADE, progress, unanswered_release};
+pub use protocol::{protocol_of, set_agent_label};
+pub use state::UPGRADE;
 
 use super::{
     Object,
-    condition::{self, COMPONENTS_INSTALLED, Condition, NODE_BOOTSTRAPPED},
+    condition::{COMPONENTS_INSTALLED, Condition, Conditions, NODE_BOOTSTRAPPED},
     host::ByoHost,
-    machine::Wishes,
     names,
     reason::Reason,
+    unset,
 };
 
 /// The group of Go agents.
@@ -42,18 +45,27 @@ pub fn host_of_user(user: &str) -> Option<&str> {
     user.strip_prefix(USER_PREFIX).filter(|host| names::is_object_name(host))
 }
 
-fn condition<'a>(host: &'a ByoHost, r#type: &str) -> Option<&'a Condition> {
-    condition::find(&host.status.conditions, r#type)
+/// Whether the host's agent is v0.5.0's.
+pub fn is_legacy(host: &ByoHost) -> bool {
+    host.spec.identity.as_ref().is_some_and(|identity| identity.legacy) || awaits_adoption(host)
+}
+
+/// Whether this is a ByoHost as v0.5.0 left it, whose labels and `status.machineRef` are the only record of its claim.
+pub fn awaits_adoption(host: &ByoHost) -> bool {
+    let go_agent_reported = host.agent().is_none() && !unset(&host.status.report.hostinfo);
+    host.spec.identity.is_none()
+        && host.spec.claim.is_none()
+        && (go_agent_reported || host.label(names::BYOMACHINE_NAME).is_some())
 }
 
 /// Whether one of the Go agent's two conditions is True.
 pub fn says(host: &ByoHost, r#type: &str) -> bool {
-    condition(host, r#type).is_some_and(Condition::is_true)
+    host.condition(r#type).is_some_and(Condition::is_true)
 }
 
 /// Whether one of them is False, for this reason.
 pub fn denies(host: &ByoHost, r#type: &str, reason: Reason) -> bool {
-    condition(host, r#type).is_some_and(|it| !it.is_true() && it.reason == reason.as_str())
+    host.condition(r#type).is_some_and(|it| !it.is_true() && it.reason == reason.as_str())
 }
 
 /// Whether the agent has removed all that a release asks it to. Nobody does all of that by hand.
@@ -65,7 +77,7 @@ pub fn has_cleaned_up(host: &ByoHost) -> bool {
         && host.spec.uninstallation_script.is_none()
 }
 
-/// Whether the cleanup's last write, which drops `machineRef` whoever it names, has landed or will never come.
+/// Whether the cleanup's last write, which removes `status.machineRef` whichever machine it names, has landed or will never come.
 pub fn has_released(host: &ByoHost) -> bool {
     let later_pass_ran = denies(host, NODE_BOOTSTRAPPED, Reason::BootstrapDataSecretUnavailable);
     has_cleaned_up(host) && (host.status.machine_ref.is_none() || later_pass_ran)
@@ -88,24 +100,10 @@ pub fn needs_reset(host: &ByoHost) -> bool {
 pub fn installs(host: &ByoHost) -> bool {
     // The manager sets this condition too, with a reason, and a cleanup then turns it to K8sNodeAbsent.
     let is_the_agents = |it: &Condition| {
-        host.awaits_adoption() || ![Reason::Provisioned.as_str(), Reason::K8sNodeAbsent.as_str()].contains(&&*it.reason)
+        awaits_adoption(host) || ![Reason::Provisioned.as_str(), Reason::K8sNodeAbsent.as_str()].contains(&&*it.reason)
     };
     host.spec.identity.as_ref().is_some_and(|identity| identity.legacy_installs)
-        || condition(host, COMPONENTS_INSTALLED).is_some_and(is_the_agents)
-}
-
-/// Whether a Go agent could install for this machine: it runs scripts, and the built-in installer makes none.
-pub fn can_install_for(wishes: &Wishes) -> bool {
-    wishes.installer_ref.as_ref().is_some_and(|template| template.kind != "K8sInstallerConfigTemplate")
-}
-
-/// Whether an adopted host with no claim has reported here, and shows no trace of an earlier one.
-pub fn is_idle(host: &ByoHost) -> bool {
-    !host.awaits_adoption()
-        && host.has_reported()
-        && host.status.machine_ref.is_none()
-        && !says(host, NODE_BOOTSTRAPPED)
-        && !says(host, COMPONENTS_INSTALLED)
+        || host.condition(COMPONENTS_INSTALLED).is_some_and(is_the_agents)
 }
 
 /// The address of the bundle, if this is the uninstall script of v0.5.0's built-in installer.

@@ -42,7 +42,7 @@ fn no_mix_of_marks_frees_what_may_be_in_use_or_releases_what_was_not_ordered() {
     for bits in 0..1 << MARKS.len() {
         let marks: Vec<_> = (0..MARKS.len()).filter(|index| bits >> index & 1 == 1).map(|index| MARKS[index]).collect();
         let host = adopt("h", &marks.join(" "));
-        assert!(host.is_legacy() && !host.awaits_adoption());
+        assert!(is_legacy(&host) && !awaits_adoption(&host));
         let is_free = [&[][..], &["ref"], &["secret"]].contains(&&marks[..]);
         assert_eq!(host.spec.claim.is_none(), is_free, "{marks:?}");
         if let Some(claim) = &host.spec.claim {
@@ -73,12 +73,12 @@ fn a_machine_inherits_only_what_was_its_own() {
         ("abroad secret", machine("other", "1", None), false),
         ("label secret", from_value(json!({"metadata": {"name": "m.1", "namespace": "pool"}})).unwrap(), false),
     ];
-    for (marks, byo, expected) in cases {
-        assert_eq!(is_heir(&byo, &adopt("h", marks)), expected, "{marks} {byo:?}");
+    for (marks, byo_machine, expected) in cases {
+        assert_eq!(was_claimed_for(&byo_machine, &adopt("h", marks)), expected, "{marks} {byo_machine:?}");
     }
     let hosts = [adopt("a", "label secret"), adopt("b", "label ref secret"), adopt("c", "label ref secret node")];
     for last in 0..hosts.len() {
-        assert_eq!(inheritance(&machine("pool", "1", None), &hosts[..=last]), Some(&hosts[last]));
+        assert_eq!(host_to_keep(&machine("pool", "1", None), &hosts[..=last]), Some(&hosts[last]));
     }
 }
 

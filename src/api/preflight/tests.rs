@@ -2,9 +2,9 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn judge(survey: Value, change: impl Fn(&mut Value)) -> Vec<Finding> {
+fn check(facts: Value, change: impl Fn(&mut Value)) -> Vec<Finding> {
     let mut preflight = json!({"systemd": true, "cgroups": "v2", "kernel": "6.1.0-18-amd64"});
-    preflight.as_object_mut().unwrap().extend(survey.as_object().unwrap().clone());
+    preflight.as_object_mut().unwrap().extend(facts.as_object().unwrap().clone());
     let mut report = json!({
         "hostinfo": {"architecture": "arm64"},
         "capacity": {"cpu": "2", "memory": "1700Mi"},
@@ -16,14 +16,14 @@ fn judge(survey: Value, change: impl Fn(&mut Value)) -> Vec<Finding> {
 
 /// For 1.31 to 1.35: `x` if no machine fits, `c` if only a control plane does not.
 fn blocked(findings: &[Finding]) -> String {
-    let blocks = |minor, control_plane| obstacles(findings, Purpose { version: Some(Minor(minor)), control_plane });
+    let blocks = |minor, control_plane| blockers(findings, MachineKind { version: Some(Minor(minor)), control_plane });
     let mark = |minor| blocks(minor, false).map(|_| 'x').or(blocks(minor, true).map(|_| 'c')).unwrap_or('.');
     (31..=35).map(mark).collect()
 }
 
 #[test]
 fn a_fact_blocks_just_the_machines_that_would_fail_on_it() {
-    for (survey, expected) in [
+    for (facts, expected) in [
         (json!({"systemd": false}), "xxxxx"),
         (json!({"cgroups": ""}), "xxxxx"),
         (json!({"cgroups": "v1"}), "....x"),
@@ -50,23 +50,23 @@ fn a_fact_blocks_just_the_machines_that_would_fail_on_it() {
         (json!({"closedPorts": [10250]}), "....."),
         (json!({"selinuxEnforcing": true}), "....."),
     ] {
-        let findings = judge(survey.clone(), |_| {});
-        assert_eq!((findings.len(), blocked(&findings).as_str()), (1, expected), "{survey}");
-        assert_eq!(verdict(&findings).is_yes(), expected != "xxxxx", "{survey}");
+        let findings = check(facts.clone(), |_| {});
+        assert_eq!((findings.len(), blocked(&findings).as_str()), (1, expected), "{facts}");
+        assert_eq!(condition(&findings).is_true(), expected != "xxxxx", "{facts}");
     }
 }
 
 #[test]
 fn a_small_host_is_no_control_plane() {
     for (resource, amount) in [("cpu", "1"), ("memory", "1699Mi")] {
-        assert_eq!(blocked(&judge(json!({}), |report| report["capacity"][resource] = amount.into())), "ccccc");
+        assert_eq!(blocked(&check(json!({}), |report| report["capacity"][resource] = amount.into())), "ccccc");
     }
 }
 
 #[test]
 fn what_an_installer_sees_to_is_a_finding_only_without_one() {
     let checks = |skip: bool| {
-        let findings = judge(json!({"swap": true, "missingTools": ["kubeadm"]}), |report| {
+        let findings = check(json!({"swap": true, "missingTools": ["kubeadm"]}), |report| {
             report["agent"]["skipInstallation"] = skip.into();
             report["hostinfo"]["architecture"] = "riscv64".into();
         });
@@ -78,11 +78,11 @@ fn what_an_installer_sees_to_is_a_finding_only_without_one() {
 
 #[test]
 fn the_condition_lists_the_gravest_first() {
-    assert_eq!(verdict(&judge(json!({}), |_| {})), Verdict::yes(Reason::PreflightPassed));
-    let verdict = verdict(&judge(json!({"cgroups": "v1", "closedPorts": [6443], "portsInUse": [10250]}), |_| {}));
-    let headings: Vec<_> = verdict.message.lines().filter_map(|line| line.split(':').next()).collect();
+    assert_eq!(condition(&check(json!({}), |_| {})), ConditionUpdate::mark_true(Reason::PreflightPassed));
+    let condition = condition(&check(json!({"cgroups": "v1", "closedPorts": [6443], "portsInUse": [10250]}), |_| {}));
+    let headings: Vec<_> = condition.message.lines().filter_map(|line| line.split(':').next()).collect();
     let expected = ["ports (blocks every machine)", "cgroups (blocks Kubernetes 1.35 and later)", "firewall (warning)"];
-    assert_eq!((verdict.reason, &headings[..]), (Reason::PreflightFailed, &expected[..]));
+    assert_eq!((condition.reason, &headings[..]), (Reason::PreflightFailed, &expected[..]));
 }
 
 #[test]

@@ -27,8 +27,8 @@ fn package(data_name: &str, data: &[u8]) -> Vec<u8> {
 
 /// What v0.5.0's build-bundle.sh and `imgpkg push` make.
 fn layer() -> Vec<u8> {
-    let deb = |path| package("data.tar.xz", &xz(&programs(&[path, "./lib/systemd/system/kubelet.service"])));
-    let containerd = programs(&[
+    let deb = |path| package("data.tar.xz", &xz(&binaries(&[path, "./lib/systemd/system/kubelet.service"])));
+    let containerd = binaries(&[
         "usr/local/bin/containerd",
         "usr/local/bin/containerd-shim-runc-v2",
         "usr/local/bin/critest",
@@ -37,11 +37,11 @@ fn layer() -> Vec<u8> {
         "opt/cni/bin/loopback",
     ]);
     gzip(&tar_of(&[
-        ("conf.tar", &programs(&["etc/sysctl.d/99-kubernetes-cri.conf"])),
+        ("conf.tar", &binaries(&["etc/sysctl.d/99-kubernetes-cri.conf"])),
         ("containerd.tar", &gzip(&containerd)),
         ("cri-tools.deb", &deb("./usr/bin/crictl")),
         ("kubeadm.deb", &deb("./usr/bin/kubeadm")),
-        ("kubectl.deb", &package("data.tar.gz", &gzip(&programs(&["./usr/bin/kubectl"])))),
+        ("kubectl.deb", &package("data.tar.gz", &gzip(&binaries(&["./usr/bin/kubectl"])))),
         ("kubelet.deb", &deb("./usr/bin/kubelet")),
     ]))
 }
@@ -112,10 +112,10 @@ async fn a_registry_may_ask_for_the_login_itself() {
 
 #[tokio::test]
 async fn what_is_not_a_sound_bundle_is_refused() {
-    let (other_image, bad_package) = (gzip(&programs(&["bin/sh"])), gzip(&programs(&["kubeadm.deb"])));
+    let (other_image, bad_package) = (gzip(&binaries(&["bin/sh"])), gzip(&binaries(&["kubeadm.deb"])));
     for (layer, served, complaint) in [
         (&layer(), &other_image, "wrong digest"),
-        (&other_image, &other_image, "no program kubeadm"),
+        (&other_image, &other_image, "no binary kubeadm"),
         (&bad_package, &bad_package, "not a Debian package"),
     ] {
         let registry = Server::of(registry_files(layer, served)).await;

@@ -34,8 +34,8 @@ fn cut(mut response: Vec<u8>) -> Vec<u8> {
 async fn everything_is_fetched_once_and_a_damaged_copy_again() {
     let (server, host) = (Server::of(Files::complete()).await, Host::new());
     let plan = plan_from(&server.url);
-    let programs = host.fetch(&plan, &Component::ALL).await.unwrap();
-    let expected = listing(&programs);
+    let binaries = host.fetch(&plan, &Component::ALL).await.unwrap();
+    let expected = listing(&binaries);
     assert_eq!(
         expected.join(" "),
         "kubeadm=kubeadm kubelet=kubelet kubectl=kubectl crictl=crictl containerd=bin/containerd \
@@ -43,10 +43,10 @@ async fn everything_is_fetched_once_and_a_damaged_copy_again() {
     );
     assert_eq!((server.requests().len(), host.cached().len()), (14, 7));
 
-    assert_eq!(host.fetch(&plan, &Component::ALL).await.unwrap(), programs);
+    assert_eq!(host.fetch(&plan, &Component::ALL).await.unwrap(), binaries);
     assert_eq!(server.requests().len(), 0);
 
-    fs::write(&programs[0].path, "altered").unwrap();
+    fs::write(&binaries[0].path, "altered").unwrap();
     assert_eq!(listing(&host.fetch(&plan, &Component::ALL).await.unwrap()), expected);
     assert_eq!(server.requests().len(), 2);
 }
@@ -69,7 +69,7 @@ async fn downloads_run_side_by_side() {
 }
 
 #[tokio::test]
-async fn a_folder_is_a_mirror_too() {
+async fn a_directory_is_a_mirror_too() {
     let (mirror, host) = (TempDir::new().unwrap(), Host::new());
     for (path, content) in Files::default().with(Kubeadm, b"local").0 {
         let path = mirror.path().join(&path[1..]);
@@ -130,7 +130,7 @@ async fn the_next_fetch_resumes_and_starts_over_if_what_it_finds_is_damaged() {
         host.fails(&plan, Kubeadm, &[KUBEADM, "broke off"]).await;
         assert_eq!(offsets(&server), [0, 1000, 1000]);
 
-        fs::write(host.folder.path().join("releases").join(&host.cached()[0]), left).unwrap();
+        fs::write(host.directory.path().join("releases").join(&host.cached()[0]), left).unwrap();
         is_mended.store(true, Relaxed);
         assert_eq!(host.content(&plan, Kubeadm).await, long_file());
         assert_eq!(offsets(&server), expected);
@@ -227,11 +227,11 @@ async fn an_archive_writes_nothing_outside_its_target() {
         append(&mut tar, name, tar::EntryType::Regular, "", b"x");
     }
     let server = Server::of(Files::default().with(CniPlugins, &gzip(&tar.into_inner().unwrap()))).await;
-    let programs = host.fetch(&plan_from(&server.url), &[CniPlugins]).await.unwrap();
-    assert_eq!(listing(&programs), ["loopback=x"]);
-    assert_eq!(fs::symlink_metadata(&programs[0].path).unwrap().permissions().mode() & 0o177_022, 0o100_000);
-    let count = |folder: &Path| fs::read_dir(folder).unwrap().count();
-    let around: Vec<_> = programs[0].path.ancestors().skip(1).take(4).map(count).collect();
+    let binaries = host.fetch(&plan_from(&server.url), &[CniPlugins]).await.unwrap();
+    assert_eq!(listing(&binaries), ["loopback=x"]);
+    assert_eq!(fs::symlink_metadata(&binaries[0].path).unwrap().permissions().mode() & 0o177_022, 0o100_000);
+    let count = |directory: &Path| fs::read_dir(directory).unwrap().count();
+    let around: Vec<_> = binaries[0].path.ancestors().skip(1).take(4).map(count).collect();
     assert_eq!((around, count(outside.path())), (vec![1, 2, 1, 1], 0));
 }
 
@@ -239,11 +239,11 @@ async fn an_archive_writes_nothing_outside_its_target() {
 async fn an_archive_without_its_programs_is_refused() {
     let names: Vec<_> = (0..300).map(|number| format!("plugin{number}")).collect();
     let files = Files::default()
-        .with(Containerd, &gzip(&programs(&["bin/containerd"])))
+        .with(Containerd, &gzip(&binaries(&["bin/containerd"])))
         .with(Crictl, &gzip(&tar_of(&[("crictl", &long_file())])[..2000]))
-        .with(CniPlugins, &gzip(&programs(&names.iter().map(String::as_str).collect::<Vec<_>>())));
+        .with(CniPlugins, &gzip(&binaries(&names.iter().map(String::as_str).collect::<Vec<_>>())));
     let (plan, host) = (plan_from(&Server::of(files).await.url), Host::new());
-    host.fails(&plan, Containerd, &["cannot unpack", "no program containerd-shim-runc-v2"]).await;
+    host.fails(&plan, Containerd, &["cannot unpack", "no binary containerd-shim-runc-v2"]).await;
     host.fails(&plan, Crictl, &["cut short"]).await;
     host.fails(&plan, CniPlugins, &["far more"]).await;
     assert_eq!(host.cached(), [""; 0]);
@@ -254,11 +254,11 @@ async fn the_cache_drops_what_was_used_longest_ago_and_never_what_is_wanted() {
     let files = [Kubeadm, Kubelet, Kubectl].into_iter().fold(Files::default(), |all, one| all.with(one, &long_file()));
     let (plan, mut host) = (plan_from(&Server::of(files).await.url), Host { bound: 11_000, ..Host::new() });
     let kept = |host: &Host| host.cached().iter().map(|name| name[..7].to_owned()).collect::<Vec<_>>();
-    fs::write(host.folder.path().join("not-ours"), long_file()).unwrap();
+    fs::write(host.directory.path().join("not-ours"), long_file()).unwrap();
     for (day, component) in [(1, Kubeadm), (2, Kubelet)] {
-        let program = host.fetch(&plan, &[component]).await.unwrap().remove(0);
+        let binary = host.fetch(&plan, &[component]).await.unwrap().remove(0);
         let then = std::time::UNIX_EPOCH + std::time::Duration::from_secs(day * 86_400);
-        fs::File::open(program.path.ancestors().nth(2).unwrap()).unwrap().set_modified(then).unwrap();
+        fs::File::open(binary.path.ancestors().nth(2).unwrap()).unwrap().set_modified(then).unwrap();
     }
     host.content(&plan, Kubeadm).await;
     host.content(&plan, Kubectl).await;
@@ -266,12 +266,12 @@ async fn the_cache_drops_what_was_used_longest_ago_and_never_what_is_wanted() {
     host.bound = 1;
     assert_eq!(host.content(&plan, Kubelet).await, long_file());
     assert_eq!(kept(&host), ["kubelet"]);
-    assert!(host.folder.path().join("not-ours").exists());
+    assert!(host.directory.path().join("not-ours").exists());
 }
 
 #[tokio::test]
 async fn a_link_in_the_caches_place_is_refused() {
     let (host, other) = (Host::new(), TempDir::new().unwrap());
-    symlink(other.path(), host.folder.path().join("releases")).unwrap();
+    symlink(other.path(), host.directory.path().join("releases")).unwrap();
     host.fails(&plan_from(other.path().to_str().unwrap()), Kubeadm, &["releases", "it is a link"]).await;
 }

@@ -43,7 +43,7 @@ fn tar_of(files: &[(&str, &[u8])]) -> Vec<u8> {
 }
 
 /// An archive of files that hold their own paths.
-fn programs(paths: &[&str]) -> Vec<u8> {
+fn binaries(paths: &[&str]) -> Vec<u8> {
     tar_of(&paths.iter().map(|path| (*path, path.as_bytes())).collect::<Vec<_>>())
 }
 
@@ -68,17 +68,17 @@ impl Files {
 
     fn complete() -> Self {
         let containerd =
-            programs(&["bin/containerd", "bin/containerd-shim-runc-v2", "bin/containerd-stress", "bin/ctr"]);
+            binaries(&["bin/containerd", "bin/containerd-shim-runc-v2", "bin/containerd-stress", "bin/ctr"]);
         let plain = [Component::Kubeadm, Component::Kubelet, Component::Kubectl, Component::Runc];
         (plain.into_iter().fold(Self::default(), |files, one| files.with(one, one.as_str().as_bytes())))
-            .with(Component::Crictl, &gzip(&programs(&["crictl"])))
+            .with(Component::Crictl, &gzip(&binaries(&["crictl"])))
             .with(Component::Containerd, &gzip(&containerd))
-            .with(Component::CniPlugins, &gzip(&programs(&["./bridge", "./LICENSE", "./loopback"])))
+            .with(Component::CniPlugins, &gzip(&binaries(&["./bridge", "./LICENSE", "./loopback"])))
     }
 }
 
 struct Host {
-    folder: TempDir,
+    directory: TempDir,
     bound: u64,
     proxy: String,
     no_proxy: &'static str,
@@ -86,16 +86,20 @@ struct Host {
 
 impl Host {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), bound: cache::BOUND, proxy: String::new(), no_proxy: "" }
+        Self { directory: TempDir::new().unwrap(), bound: cache::BOUND, proxy: String::new(), no_proxy: "" }
     }
 
-    async fn fetch(&self, plan: &Plan, wanted: &[Component]) -> Result<Vec<Program>, Error> {
+    async fn fetch(&self, plan: &Plan, wanted: &[Component]) -> Result<Vec<Binary>, Error> {
         let proxies = Matcher::builder().all(self.proxy.clone()).no(self.no_proxy).build();
-        let cache = Cache::open(self.folder.path(), self.bound)?;
-        fetch_with(Client::new(proxies, plan.access.ca.clone()), plan, wanted, &cache).await
+        let cache = Cache::open(self.directory.path(), self.bound)?;
+        let mut builder = reqwest::ClientBuilder::new().no_proxy();
+        if let Ok(proxy) = reqwest::Proxy::all(&self.proxy) {
+            builder = builder.proxy(proxy.no_proxy(reqwest::NoProxy::from_string(self.no_proxy)));
+        }
+        fetch_with(Client::new(builder, proxies, plan.access.ca.clone()), plan, wanted, &cache).await
     }
 
-    /// The content of a component's first program.
+    /// The content of a component's first binary.
     async fn content(&self, plan: &Plan, component: Component) -> Vec<u8> {
         std::fs::read(&self.fetch(plan, &[component]).await.unwrap()[0].path).unwrap()
     }
@@ -107,14 +111,14 @@ impl Host {
     }
 
     fn cached(&self) -> Vec<String> {
-        let entries = std::fs::read_dir(self.folder.path().join("releases")).unwrap();
+        let entries = std::fs::read_dir(self.directory.path().join("releases")).unwrap();
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
     }
 }
 
-/// Each program as `name=content`.
-fn listing(programs: &[Program]) -> Vec<String> {
-    programs.iter().map(|one| format!("{}={}", one.name, std::fs::read_to_string(&one.path).unwrap())).collect()
+/// Each binary as `name=content`.
+fn listing(binaries: &[Binary]) -> Vec<String> {
+    binaries.iter().map(|one| format!("{}={}", one.name, std::fs::read_to_string(&one.path).unwrap())).collect()
 }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use crate::{
-    api::properties::{damaged, seeded},
+    api::tests::properties::{damaged, seeded},
     artifacts::{address, download::parse_digest, plan::Plan},
 };
 
@@ -28,7 +28,7 @@ proptest! {
     #[test]
     fn a_redirect_stays_on_the_web(location in damaged(&["/next?a=b", "https://other.example.org/file", "file:///etc/shadow"])) {
         let next = address::redirect(&"https://files.example.org/a/b".parse().unwrap(), &location);
-        prop_assert!(next.is_none_or(|next| matches!(next.scheme_str(), Some("http" | "https"))));
+        prop_assert!(next.is_none_or(|next| next.scheme() == "https"));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::{
     api::{
         Object,
         cluster::ByoCluster,
-        condition::{self, Condition, PAUSED, READY},
+        condition::{Condition, PAUSED, READY},
         core::Machine,
         host::ByoHost,
         identity,
@@ -21,7 +21,7 @@ use crate::{
     },
     client::{self, Diagnose},
     ctl::{
-        approve::{self, Applicant},
+        approve::{self, PendingRequest},
         drain::progress,
         failure::is_unknown_kind,
         hosts,
@@ -32,7 +32,7 @@ use crate::{
 
 /// How long a controller may take to notice something.
 const REACTION_SECONDS: i64 = 60;
-/// How long a Machine may take to go before that counts as stuck.
+/// How long a Machine may take to be deleted before that counts as stuck.
 const DELETION_SECONDS: i64 = 600;
 
 pub async fn check(session: &Session, kubernetes: Option<Minor>) -> Vec<Finding> {
@@ -50,7 +50,7 @@ pub async fn check(session: &Session, kubernetes: Option<Minor>) -> Vec<Finding>
     findings.extend(survey("ByoMachine", session.api_in(scope), |it| byo_machine(it, now)).await);
     findings.extend(survey("ByoCluster", session.api_in(scope), |it| cluster(it, now)).await);
     if let Ok(Some(version)) = client::core_version(&session.client).await {
-        // Of Cluster API's Machines we judge only deletions, so there is no all-clear to give.
+        // Only stuck deletions of Machines are reported, so there is no `ok` finding for them.
         let deletions = survey("Machine", session.dynamic_api(scope, &version), |it| machine(it, now)).await;
         findings.extend(deletions.into_iter().filter(|finding| finding.level != Level::Ok));
     }
@@ -85,10 +85,11 @@ where
 }
 
 fn readiness(object: &impl Object, conditions: &[Condition], now: Timestamp) -> Option<Finding> {
-    if object.has_paused_annotation() || condition::find(conditions, PAUSED).is_some_and(Condition::is_true) {
+    let find = |r#type| conditions.iter().find(|condition| condition.r#type == r#type);
+    if object.has_paused_annotation() || find(PAUSED).is_some_and(Condition::is_true) {
         return Some(Level::Note.says("paused, so nothing happens to it"));
     }
-    let Some(ready) = condition::find(conditions, READY) else {
+    let Some(ready) = find(READY) else {
         let overlooked = seconds_since(object.meta().creation_timestamp.as_ref(), now) > REACTION_SECONDS;
         let why = "the manager has not reported on it. Is it down, or limited by --namespace or --watch-filter?";
         return overlooked.then(|| Level::Problem.says(why));
@@ -122,11 +123,11 @@ fn machine(machine: &Machine, now: Timestamp) -> Option<Finding> {
     let since = machine.metadata.deletion_timestamp.as_ref();
     let level = if seconds_since(since, now) > DELETION_SECONDS { Level::Problem } else { Level::Note };
     (since.is_some() && machine.spec.infrastructure_ref.kind == "ByoMachine")
-        .then(|| level.says(format!("going for {}. {}", age(since, now), progress::deletion(machine))))
+        .then(|| level.says(format!("deleting for {}. {}", age(since, now), progress::deletion(machine))))
 }
 
-fn request(applicant: &Applicant, now: Timestamp) -> Option<Finding> {
-    let Applicant { user, request } = applicant;
+fn request(applicant: &PendingRequest, now: Timestamp) -> Option<Finding> {
+    let PendingRequest { user, request } = applicant;
     let approval = identity::request_condition(request, "Approved");
     let since = approval.and_then(|it| it.last_update_time.as_ref()).or(request.metadata.creation_timestamp.as_ref());
     let overdue = seconds_since(since, now) > REACTION_SECONDS;
@@ -148,7 +149,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::{api::identity::HostUser, ctl::fixtures};
+    use crate::{api::identity::HostUser, ctl::test_fixtures};
 
     /// The level of a finding about something from the start of time: soon after, and an hour later.
     fn levels(judge: impl Fn(Timestamp) -> Option<Finding>) -> [Option<Level>; 2] {
@@ -164,12 +165,15 @@ mod tests {
 
     #[test]
     fn faults_are_problems_and_waits_are_notes() {
-        let ready = |status, reason| fixtures::condition("Ready", status, reason);
+        let ready = |status, reason| test_fixtures::condition("Ready", status, reason);
         let cases = [
             (json!([ready("True", "Available")]), [None, None]),
             (json!([ready("False", "Bootstrapping")]), [NOTE, NOTE]),
             (json!([ready("False", "AgentOffline")]), [PROBLEM, PROBLEM]),
-            (json!([ready("False", "AgentOffline"), fixtures::condition("Paused", "True", "Paused")]), [NOTE, NOTE]),
+            (
+                json!([ready("False", "AgentOffline"), test_fixtures::condition("Paused", "True", "Paused")]),
+                [NOTE, NOTE],
+            ),
             (json!([]), [None, PROBLEM]),
         ];
         for (conditions, expected) in cases {
@@ -186,8 +190,8 @@ mod tests {
         external["metadata"]["annotations"] = json!({names::MANAGED_BY: "terraform"});
         assert_eq!(levels(|now| cluster(&from_value(external.clone()).unwrap(), now)), [None, None]);
         for (kind, expected) in [("ByoMachine", [NOTE, PROBLEM]), ("AWSMachine", [None, None])] {
-            let going = json!({"metadata": fixtures::deleted(), "spec": {"infrastructureRef": {"kind": kind}}});
-            assert_eq!(levels(|now| machine(&fixtures::machine("a", going.clone()), now)), expected);
+            let going = json!({"metadata": test_fixtures::deleted(), "spec": {"infrastructureRef": {"kind": kind}}});
+            assert_eq!(levels(|now| machine(&test_fixtures::machine("a", going.clone()), now)), expected);
         }
     }
 
@@ -200,9 +204,9 @@ mod tests {
             (&[identity::WAITING_CONDITION, "Denied"], [NOTE, NOTE]),
         ];
         for (types, expected) in cases {
-            let conditions = types.iter().map(|r#type| fixtures::condition(r#type, "True", "")).collect();
+            let conditions = types.iter().map(|r#type| test_fixtures::condition(r#type, "True", "")).collect();
             let user = HostUser { namespace: "pool".into(), host: "node".into(), fingerprint: "11".into() };
-            let applicant = Applicant { user, request: from_value(old(conditions)).unwrap() };
+            let applicant = PendingRequest { user, request: from_value(old(conditions)).unwrap() };
             assert_eq!(levels(|now| request(&applicant, now)), expected, "{types:?}");
         }
     }

@@ -11,7 +11,7 @@ use kube::{
     core::ObjectMeta,
 };
 
-use super::{Finding, Level, Verdict};
+use super::{CheckResult, Finding, Level};
 use crate::{
     api::{
         Object,
@@ -40,13 +40,13 @@ const LEADER_LEASE: &str = "controller-leader-election-caph";
 const PROVIDER: &str = "cluster.x-k8s.io/provider=infrastructure-byoh";
 const SEE_PODS: &str = "kubectl describe pods -A -l cluster.x-k8s.io/provider=infrastructure-byoh";
 
-pub async fn check(session: &Session, patience: Duration) -> Vec<Finding> {
+pub async fn check(session: &Session, wait_args: Duration) -> Vec<Finding> {
     let (crds, cluster_api, deployment, webhook, leader) = tokio::join!(
         crds(session),
         cluster_api(session),
         deployment(session),
         webhook(session),
-        leader(session, patience)
+        leader(session, wait_args)
     );
     let checks = [
         ("CRDs", crds),
@@ -55,10 +55,10 @@ pub async fn check(session: &Session, patience: Duration) -> Vec<Finding> {
         ("Webhook", webhook),
         ("Leader", leader),
     ];
-    checks.map(|(subject, verdict)| Finding::of(subject, verdict)).into()
+    checks.map(|(subject, result)| Finding::of(subject, result)).into()
 }
 
-async fn crds(session: &Session) -> Verdict {
+async fn crds(session: &Session) -> CheckResult {
     let served = match session.client.list_api_group_resources(names::API_VERSION).await {
         Err(error) if error.is_not_found() => Vec::new(),
         answer => answer?.resources,
@@ -79,7 +79,7 @@ pub async fn has_old_crds(session: &Session) -> kube::Result<bool> {
     Ok(versions.all(|version| version.pointer("/schema/openAPIV3Schema/properties/spec/properties/claim").is_none()))
 }
 
-pub async fn cluster_api(session: &Session) -> Verdict {
+pub async fn cluster_api(session: &Session) -> CheckResult {
     Ok(match client::core_version(&session.client).await? {
         Some(version) => Level::Ok.says(format!("serves {}", version.as_str())),
         None => Level::Problem.says(format!("it is not installed. Check --context, or {INSTALL}")),
@@ -87,7 +87,7 @@ pub async fn cluster_api(session: &Session) -> Verdict {
 }
 
 /// Never a problem by itself, since the manager may run outside the cluster.
-async fn deployment(session: &Session) -> Verdict {
+async fn deployment(session: &Session) -> CheckResult {
     let deployments =
         Api::<Deployment>::all(session.client.clone()).list(&ListParams::default().labels(PROVIDER)).await?;
     let Some(deployment) = deployments.items.first() else { return Ok(Level::Note.says("the manager has none")) };
@@ -97,8 +97,8 @@ async fn deployment(session: &Session) -> Verdict {
     Ok(level.says(format!("{}/{} has {ready} of {wanted} pods ready", deployment.ns(), deployment.name())))
 }
 
-/// Tries what the webhook alone refuses, since a request that passes may never have met it.
-async fn webhook(session: &Session) -> Verdict {
+/// Sends a dry run that only the webhook would deny: a request that is allowed does not show that the webhook ran.
+async fn webhook(session: &Session) -> CheckResult {
     let invalid = BootstrapKubeconfig {
         metadata: ObjectMeta { generate_name: Some("doctor-".into()), ..ObjectMeta::default() },
         spec: TokenSpec {
@@ -123,7 +123,7 @@ async fn webhook(session: &Session) -> Verdict {
     })
 }
 
-async fn leader(session: &Session, patience: Duration) -> Verdict {
+async fn leader(session: &Session, wait_args: Duration) -> CheckResult {
     let named = ListParams::default().fields(&format!("metadata.name={LEADER_LEASE}"));
     let leases = Api::<Lease>::all(session.client.clone()).list(&named).await?;
     let Some(lease) = leases.items.into_iter().max_by_key(renewed) else {
@@ -142,7 +142,7 @@ async fn leader(session: &Session, patience: Duration) -> Verdict {
     };
     let seconds = lease.spec.as_ref().and_then(|spec| spec.lease_duration_seconds).unwrap_or(0);
     let fresh = renewed(&lease).is_some_and(|at| Timestamp::now().duration_since(at).abs().as_secs() < seconds.into());
-    let alive = if fresh && is_held(&lease) { Some(Ok(())) } else { wait::within(patience, renewal).await };
+    let alive = if fresh && is_held(&lease) { Some(Ok(())) } else { wait::within(wait_args, renewal).await };
     Ok(match alive {
         Some(Ok(())) => Level::Ok.says(format!("a manager renews {place}")),
         Some(Err(error)) => Level::NotChecked.says(format!("{error:#}")),

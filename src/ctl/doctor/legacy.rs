@@ -34,7 +34,7 @@ pub async fn check(session: &Session) -> Vec<Finding> {
     findings
 }
 
-/// Go agents' hosts that share a name, and with it a user.
+/// Hosts with v0.5.0's agent that have the same name in different namespaces, and so the same user.
 pub fn namesakes(hosts: &[ByoHost]) -> Vec<Finding> {
     let mut namespaces = BTreeMap::<_, Vec<_>>::new();
     hosts.iter().for_each(|host| namespaces.entry(host.name()).or_default().push(host.ns()));

@@ -1,6 +1,6 @@
-//! `doctor`: checks the installation, enrolment and every object, and changes nothing that stays.
+//! `doctor`: checks the installation, enrollment and every object, and changes nothing that stays.
 
-mod enrolment;
+mod enrollment;
 mod fleet;
 mod installation;
 mod legacy;
@@ -11,7 +11,7 @@ mod upgrade;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use enrolment::Probes;
+use enrollment::Probes;
 use serde::Serialize;
 use serde_json::json;
 
@@ -45,7 +45,7 @@ struct Finding {
 }
 
 /// What one check found, or the request that kept it from finding out.
-type Verdict = kube::Result<Finding>;
+type CheckResult = kube::Result<Finding>;
 
 impl Level {
     /// A finding that has yet to be given its subject.
@@ -56,11 +56,11 @@ impl Level {
 
 impl Finding {
     /// A missing permission is no fault of the cluster's; any other failed request is.
-    fn of(subject: impl Into<String>, verdict: Verdict) -> Self {
+    fn of(subject: impl Into<String>, result: CheckResult) -> Self {
         let failed = |error: kube::Error| {
             if error.code() == Some(403) { Level::NotChecked } else { Level::Problem }.says(describe(&error))
         };
-        Self { subject: subject.into(), ..verdict.unwrap_or_else(failed) }
+        Self { subject: subject.into(), ..result.unwrap_or_else(failed) }
     }
 
     fn next(self, command: impl Into<String>) -> Self {
@@ -79,19 +79,19 @@ impl Finding {
     }
 }
 
-pub async fn run(session: &Session, patience: Duration, kubernetes: Option<Minor>) -> Result<()> {
+pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<Minor>) -> Result<()> {
     let version = session.client.apiserver_version().await.to("reach the API server")?;
     let server = Level::Ok.says(format!("{} at {}", version.git_version, session.config.cluster_url));
     let mut findings = vec![Finding::of("API server", Ok(server))];
-    let probes = Probes::new(session, patience);
+    let probes = Probes::new(session, wait_args);
     let checks = async {
         // The probes would create objects, and v0.5.0's manager would approve what they ask for.
         if installation::has_old_crds(session).await.unwrap_or(false) {
             return rehearsal::check(session).await;
         }
-        let (installation, enrolment, fleet) =
-            tokio::join!(installation::check(session, patience), probes.check(), fleet::check(session, kubernetes));
-        [installation, enrolment, fleet, legacy::check(session).await, moves::check(session).await].concat()
+        let (installation, enrollment, fleet) =
+            tokio::join!(installation::check(session, wait_args), probes.check(), fleet::check(session, kubernetes));
+        [installation, enrollment, fleet, legacy::check(session).await, moves::check(session).await].concat()
     };
     let checked = tokio::select! {
         // First, so that the handler is there before anything is created.

@@ -7,7 +7,7 @@ use super::{Finding, Level};
 use crate::{
     api::{
         Object,
-        moving::{Record, Stage},
+        moving::{MoveRecord, MoveStage},
         names,
     },
     ctl::session::{self, Session},
@@ -21,7 +21,7 @@ pub async fn check(session: &Session) -> Vec<Finding> {
             Err(error) => return vec![Finding::of("Moves", Err(error))],
         };
     let unfinished = |lease: &Lease| {
-        let record = Record::read(lease).filter(|record| record.stage != Stage::Moved)?;
+        let record = MoveRecord::read(lease).filter(|record| record.stage != MoveStage::Moved)?;
         let message = format!(
             "it is at stage {:?} on the way to {}. Unless byohctl is still running, finish it, or add --rollback",
             record.stage, record.target

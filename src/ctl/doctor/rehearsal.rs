@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 
-use super::{Finding, Level, Verdict, installation, legacy::namesakes};
+use super::{CheckResult, Finding, Level, installation, legacy::namesakes};
 use crate::{
     api::{
         Object,
@@ -37,7 +37,7 @@ pub async fn check(session: &Session) -> Vec<Finding> {
     findings
 }
 
-async fn installed_by(session: &Session) -> Verdict {
+async fn installed_by(session: &Session) -> CheckResult {
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("clusterctl.cluster.x-k8s.io", "v1alpha3", "Provider"));
     let inventory = kube::Api::<DynamicObject>::all_with(session.client.clone(), &kind);
     let recorded = match inventory.list(&ListParams::default().fields("metadata.name=infrastructure-byoh")).await {
@@ -72,11 +72,13 @@ fn rehearse(stored: &[ByoHost], machines: &[ByoMachine]) -> Vec<Finding> {
     let with_hosts: BTreeSet<_> = hosts.iter().map(Object::ns).collect();
 
     let (mut holders, mut findings) = (BTreeMap::new(), Vec::new());
-    for byo in machines {
-        let host = adoption::inheritance(byo, claimed.get(&name(byo)).into_iter().flatten().copied());
-        holders.extend(host.map(|host| (name(host), byo)));
-        let finding = of_machine(byo, host, with_hosts.contains(byo.ns()));
-        findings.extend(finding.map(|it| Finding::of(format!("ByoMachine {}/{}", byo.ns(), byo.name()), Ok(it))));
+    for byo_machine in machines {
+        let host = adoption::host_to_keep(byo_machine, claimed.get(&name(byo_machine)).into_iter().flatten().copied());
+        holders.extend(host.map(|host| (name(host), byo_machine)));
+        let finding = of_machine(byo_machine, host, with_hosts.contains(byo_machine.ns()));
+        findings.extend(
+            finding.map(|it| Finding::of(format!("ByoMachine {}/{}", byo_machine.ns(), byo_machine.name()), Ok(it))),
+        );
     }
     for (stored, host) in stored.iter().zip(&hosts) {
         let about = |finding| Finding::of(format!("ByoHost {}/{}", host.ns(), host.name()), Ok(finding));
@@ -94,10 +96,10 @@ fn rehearse(stored: &[ByoHost], machines: &[ByoMachine]) -> Vec<Finding> {
     [vec![Finding::of("ByoHosts", Ok(Level::Ok.says(summary)))], namesakes(stored), findings].concat()
 }
 
-fn of_machine(byo: &ByoMachine, host: Option<&ByoHost>, has_hosts_beside_it: bool) -> Option<Finding> {
-    match (host, byo.provider_id()) {
+fn of_machine(byo_machine: &ByoMachine, host: Option<&ByoHost>, has_hosts_beside_it: bool) -> Option<Finding> {
+    match (host, byo_machine.provider_id()) {
         (Some(_), _) => None,
-        (None, _) if byo.is_deleting() => Some(Level::Note.says("it is being deleted and has no host, so it will go")),
+        (None, _) if byo_machine.is_deleting() => Some(Level::Note.says("it is being deleted and has no host, so it will go")),
         (None, Some(id)) => Some(Level::Problem.says(format!(
             "it is node {id}, but no ByoHost is recorded as that. The node runs on, and is not reset when the machine goes"
         ))),
@@ -136,12 +138,14 @@ fn of_host(stored: &ByoHost, host: &ByoHost, holder: Option<&ByoMachine>) -> Vec
                 ))
                 .next(format!("after the upgrade, {}", command("release", host))),
         ),
-        Some(byo) if byo.provider_id().is_none() && !claim.bootstrapped => Some(Level::Problem.says(format!(
-            "{machine} is still being provisioned on it. Wait for that, or delete the Machine, before you upgrade"
-        ))),
+        Some(byo_machine) if byo_machine.provider_id().is_none() && !claim.bootstrapped => {
+            Some(Level::Problem.says(format!(
+                "{machine} is still being provisioned on it. Wait for that, or delete the Machine, before you upgrade"
+            )))
+        }
         Some(_) => None,
     });
-    if holder.is_some_and(|byo| byo.ns() != host.ns()) {
+    if holder.is_some_and(|byo_machine| byo_machine.ns() != host.ns()) {
         findings.push(Level::Problem.says(format!(
             "it is claimed across namespaces, by {machine}. That claim is kept, but cannot be moved, and the machine's \
              successor will need a host in its own namespace"

@@ -7,7 +7,7 @@ use crate::{
     api::{
         Object,
         host::ByoHost,
-        preflight::{self, Minor, Purpose},
+        preflight::{self, MachineKind, Minor},
     },
     ctl::session::{self, Session},
 };
@@ -25,7 +25,7 @@ fn judge(hosts: &[ByoHost], version: Minor) -> Vec<Finding> {
             None => Level::NotChecked.says("no agent of this provider has reported on it"),
             Some(findings) => {
                 let obstacles =
-                    preflight::obstacles(&findings, Purpose { version: Some(version), control_plane: false })?;
+                    preflight::blockers(&findings, MachineKind { version: Some(version), control_plane: false })?;
                 Level::Problem.says(format!("cannot run {version}:\n{obstacles}"))
             }
         };
@@ -42,15 +42,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::ctl::fixtures;
+    use crate::ctl::test_fixtures;
 
     #[test]
     fn a_host_without_facts_is_not_taken_for_a_fit_one() {
         let with = |cgroups: &str| {
             let agent = json!({"skipInstallation": true, "preflight": {"systemd": true, "cgroups": cgroups}});
-            fixtures::host(json!({"status": {"agent": agent}}))
+            test_fixtures::host(json!({"status": {"agent": agent}}))
         };
-        let findings = judge(&[with("v2"), with("v1"), fixtures::host(json!({}))], "1.35".parse().unwrap());
+        let findings = judge(&[with("v2"), with("v1"), test_fixtures::host(json!({}))], "1.35".parse().unwrap());
         assert_eq!(findings[0].message, "1 of 3 hosts could run it");
         assert_eq!(
             findings.iter().map(|it| it.level).collect::<Vec<_>>(),

@@ -11,17 +11,17 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
-use progress::Progress;
+use progress::DrainProgress;
 use serde_json::json;
 
 use super::{
     args::DrainArgs,
     failure::{self, Exit, Request},
-    holding::{Core, Holding, Holdings, check_adopted},
+    holding::{ClaimHolders, Core, HostHolders, check_adopted},
     hosts::{self, Found},
     output::{indented, warn},
     session::{self, Session},
-    wait::{self, Narrator},
+    wait::{self, StatusLine},
 };
 use crate::{
     api::{Object, core::Machine, host::ByoHost, host_state::command, machine::ByoMachine, names},
@@ -40,7 +40,7 @@ pub enum Goal {
 
 struct Target {
     found: Found,
-    holding: Option<Holding>,
+    holding: Option<ClaimHolders>,
 }
 
 impl Target {
@@ -72,14 +72,14 @@ pub async fn run(session: &Session, args: &DrainArgs, goal: Goal) -> Result<()> 
             Err(error) => outcomes.push(Err(error)),
         }
     }
-    let finish = async |target, narrator: &mut Narrator| {
-        let found = follow(core, target, goal, narrator).await?;
+    let finish = async |target, status_line: &mut StatusLine| {
+        let found = follow(core, target, goal, status_line).await?;
         match goal {
             Goal::Drain => drained(found),
             Goal::Remove => remove(session, found).await,
         }
     };
-    outcomes.extend(wait::each(started, args.patience.timeout, finish).await);
+    outcomes.extend(wait::each(started, args.wait_args.timeout, finish).await);
     hosts::report(session, &args.hosts, outcomes)
 }
 
@@ -95,12 +95,12 @@ async fn plan(core: Core<'_>, found: Vec<Found>, force: bool, goal: Goal) -> Res
         }
         targets.push(Target { found, holding: holdings.claim });
     }
-    for hazard in hazards(core, &targets).await? {
+    for quorum_risk in hazards(core, &targets).await? {
         if force {
-            consequences.push(format!("warning: {hazard}."));
+            consequences.push(format!("warning: {quorum_risk}."));
         } else {
             let remedy = "Add or repair control-plane machines first, drain one host at a time, or give --force";
-            refusals.push(Exit::Refused.because(format!("{hazard}. {remedy}")));
+            refusals.push(Exit::Refused.because(format!("{quorum_risk}. {remedy}")));
         }
     }
     failure::all(refusals)?;
@@ -108,7 +108,7 @@ async fn plan(core: Core<'_>, found: Vec<Found>, force: bool, goal: Goal) -> Res
 }
 
 /// What will be destroyed on this host, or why it must be left alone.
-fn decide(host: &ByoHost, holdings: &Holdings, force: bool, goal: Goal) -> Result<Vec<String>, String> {
+fn decide(host: &ByoHost, holdings: &HostHolders, force: bool, goal: Goal) -> Result<Vec<String>, String> {
     check_adopted(host)?;
     holdings.check_settled(host)?;
     let mut consequences = Vec::new();
@@ -154,7 +154,7 @@ async fn hazards(core: Core<'_>, targets: &[Target]) -> Result<Vec<String>> {
         let listed = session::list(&core.machines(namespace), ListParams::default().labels(names::CONTROL_PLANE)).await;
         let mut control_plane = listed.to("list control-plane Machines")?;
         control_plane.retain(|machine| machine.spec.cluster_name == *cluster);
-        hazards.extend(quorum::hazard(&control_plane, &leaving).map(|cost| format!("cluster {cluster} {cost}")));
+        hazards.extend(quorum::quorum_risk(&control_plane, &leaving).map(|cost| format!("cluster {cluster} {cost}")));
     }
     Ok(hazards)
 }
@@ -183,16 +183,16 @@ async fn delete_machine(core: Core<'_>, target: &Target, force: bool) -> Result<
     }
 }
 
-/// Waits until no machine is in the way, and returns the host as it then is.
-async fn follow(core: Core<'_>, target: Target, goal: Goal, narrator: &mut Narrator) -> Result<Found> {
+/// Waits until no ByoMachine holds the host, and returns the host as it then is.
+async fn follow(core: Core<'_>, target: Target, goal: Goal, status_line: &mut StatusLine) -> Result<Found> {
     let Target { mut found, holding: Some(mut holding) } = target else { return Ok(target.found) };
     let (name, namespace, holder) = (found.host.name().to_owned(), found.host.ns(), holding.holder.clone());
     let uid = holding.machine.as_ref().map(|machine| machine.metadata.uid.clone());
     let mut host_states = hosts::follow(core.session, &found.host);
     let mut byo_machines = wait::follow(core.session.api::<ByoMachine>(namespace), &holder.byo_machine);
     let mut machines = wait::follow(core.machines(namespace), &holder.machine);
-    while let Progress::Waiting(state) = progress::of(&found.host, &holding, goal) {
-        narrator.say(state);
+    while let DrainProgress::Waiting(state) = progress::of(&found.host, &holding, goal) {
+        status_line.say(state);
         tokio::select! {
             host = host_states.try_next() => {
                 found = host?.flatten().with_context(|| format!("someone else deleted the ByoHost {name}"))?;
@@ -235,16 +235,16 @@ async fn remove(session: &Session, found: Found) -> Result<(Found, String)> {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::fixtures::*, *};
+    use super::{super::test_fixtures::*, *};
 
-    fn decision(holding: Holding, force: bool, goal: Goal) -> Result<String, String> {
-        let host = host(json!({"spec": {"claim": claim("a")}, "status": carrying("a")}));
-        decide(&host, &Holdings { claim: Some(holding), stray: None }, force, goal).map(|lines| lines.join("\n"))
+    fn decision(holding: ClaimHolders, force: bool, goal: Goal) -> Result<String, String> {
+        let host = host(json!({"spec": {"claim": claim("a")}, "status": agent_with_claim("a")}));
+        decide(&host, &HostHolders { claim: Some(holding), stray: None }, force, goal).map(|lines| lines.join("\n"))
     }
 
     #[test]
     fn only_new_destruction_is_asked_about() {
-        let resumed = || Holding { machine: Some(machine("a", json!({"metadata": deleted()}))), ..held("a") };
+        let resumed = || ClaimHolders { machine: Some(machine("a", json!({"metadata": deleted()}))), ..held("a") };
         assert!(decision(held("a"), false, Goal::Drain).unwrap().contains("after evicting"));
         assert_eq!(decision(resumed(), false, Goal::Drain).unwrap(), "");
         assert!(decision(resumed(), true, Goal::Drain).unwrap().contains("without evicting"));
@@ -257,7 +257,7 @@ mod tests {
     fn force_overrides_neither_a_pause_nor_a_missing_machine() {
         let paused = machine("a", json!({"metadata": {"annotations": {names::PAUSED: ""}}}));
         for (machine, why) in [(Some(paused), "is paused"), (None, "has no Machine")] {
-            assert!(decision(Holding { machine, ..held("a") }, true, Goal::Remove).unwrap_err().contains(why));
+            assert!(decision(ClaimHolders { machine, ..held("a") }, true, Goal::Remove).unwrap_err().contains(why));
         }
     }
 }

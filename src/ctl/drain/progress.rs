@@ -4,33 +4,33 @@ use super::Goal;
 use crate::{
     api::{
         Object,
+        condition::ConditionStatus,
         core::{CoreCondition, Machine},
-        host::ByoHost,
-        host_state::Phase,
+        host::{ByoHost, Phase},
     },
-    ctl::{holding::Holding, hosts},
+    ctl::{holding::ClaimHolders, hosts},
 };
 
 #[derive(Debug, PartialEq)]
-pub enum Progress {
+pub enum DrainProgress {
     Waiting(String),
-    /// No machine is in the way any more. The host need not be clean.
+    /// No ByoMachine holds the host any more. The host need not be clean.
     Over,
 }
 
-pub fn of(host: &ByoHost, holding: &Holding, goal: Goal) -> Progress {
+pub fn of(host: &ByoHost, holding: &ClaimHolders, goal: Goal) -> DrainProgress {
     let Some(claim) = host.spec.claim.as_ref().filter(|claim| claim.holder.id == holding.holder.id) else {
-        return Progress::Over;
+        return DrainProgress::Over;
     };
     let let_go = holding.byo_machine.is_none();
     let being_let_go = holding.byo_machine.as_ref().is_none_or(Object::is_deleting);
     let given_up = hosts::is_in(host, if claim.release.is_some() { Phase::Quarantined } else { Phase::Orphaned });
     let silent = hosts::is_offline(host) || !host.has_reported();
     if (let_go && given_up) || (goal == Goal::Remove && being_let_go && silent) {
-        return Progress::Over;
+        return DrainProgress::Over;
     }
     let machine_waits = holding.byo_machine.as_ref().and_then(|it| hosts::unready(&it.status.conditions));
-    Progress::Waiting(match (&holding.machine, machine_waits) {
+    DrainProgress::Waiting(match (&holding.machine, machine_waits) {
         (Some(machine), _) if !being_let_go => deletion(machine),
         (Some(machine), _) if let_go && host.has_released(&claim.holder.id) => deletion(machine),
         (_, Some(ready)) if claim.release.is_none() => format!("{}: {}", ready.reason, ready.message),
@@ -41,7 +41,7 @@ pub fn of(host: &ByoHost, holding: &Holding, goal: Goal) -> Progress {
 /// Whether the host may still hold something of a claim.
 pub fn is_unreset(host: &ByoHost) -> bool {
     let unreleased = host.spec.claim.as_ref().is_some_and(|claim| !host.has_released(&claim.holder.id));
-    unreleased || host.carried().is_some()
+    unreleased || host.claim_status().is_some()
 }
 
 /// What the deletion of a Machine waits for, in either version of Cluster API.
@@ -53,8 +53,9 @@ pub fn deletion(machine: &Machine) -> String {
         "PreTerminateDeleteHookSucceeded",
     ];
     let find = |r#type: &str| machine.status.conditions.iter().find(|condition| condition.r#type == r#type);
-    let old_step = || OLD_STEPS.into_iter().filter_map(find).rfind(|step| step.status == "False");
-    let Some(step) = find("Deleting").filter(|deleting| deleting.status == "True").or_else(old_step) else {
+    let old_step = || OLD_STEPS.into_iter().filter_map(find).rfind(|step| step.status == ConditionStatus::False);
+    let Some(step) = find("Deleting").filter(|deleting| deleting.status == ConditionStatus::True).or_else(old_step)
+    else {
         return format!("Waiting for Cluster API to delete Machine {}", machine.name());
     };
     let mut text = format!("Deleting Machine {}: {}", machine.name(), words(step));
@@ -62,7 +63,9 @@ pub fn deletion(machine: &Machine) -> String {
         text += &format!(" ({})", machine.pending_hooks().join(", "));
     }
     if step.reason.starts_with("Draining") || step.reason == "WaitingForVolumeDetach" {
-        if let Some(node) = find("NodeReady").or(find("NodeHealthy")).filter(|node| node.status != "True") {
+        if let Some(node) =
+            find("NodeReady").or(find("NodeHealthy")).filter(|node| node.status != ConditionStatus::True)
+        {
             text += &format!("\nIts Node is not ready, and a dead kubelet ends no pod: {}", words(node));
         }
         text += "\nTo go on without evicting pods or waiting for volumes, run `byohctl host drain` with --force";
@@ -79,7 +82,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::ctl::fixtures::*;
+    use crate::ctl::test_fixtures::*;
 
     #[test]
     fn only_remove_gives_up_on_a_silent_agent_early() {
@@ -103,7 +106,7 @@ mod tests {
         ];
         for (number, (host, holding, over)) in cases.into_iter().enumerate() {
             assert_eq!(
-                [Goal::Drain, Goal::Remove].map(|goal| of(&host, &holding, goal) == Progress::Over),
+                [Goal::Drain, Goal::Remove].map(|goal| of(&host, &holding, goal) == DrainProgress::Over),
                 over,
                 "{number}"
             );

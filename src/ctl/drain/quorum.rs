@@ -1,16 +1,17 @@
 //! Whether a cluster's control plane survives the loss of some Machines.
 
-use crate::api::{Object, core::Machine};
+use crate::api::{Object, condition::ConditionStatus, core::Machine};
 
-/// The best first. Where nobody reports on etcd it may still be on these hosts, and v1beta1 has no NodeReady.
-const SIGNS_OF_HEALTH: [&str; 3] = ["EtcdMemberHealthy", "NodeReady", "NodeHealthy"];
+/// The Machine conditions that show a member's health, best first. etcd may be on these hosts even if no controller
+/// reports on it, and v1beta1 has no NodeReady.
+const HEALTH_CONDITIONS: [&str; 3] = ["EtcdMemberHealthy", "NodeReady", "NodeHealthy"];
 
 /// What deleting the Machines named in `leaving` would cost, given all control-plane Machines of their cluster.
 ///
 /// KubeadmControlPlane takes members out of etcd one at a time, and meanwhile counts every other Machine that is being
 /// deleted as an unhealthy member. If that leaves no majority it waits for ever, and a deletion cannot be taken back.
-/// So the healthy members that stay must be a majority of all members but one.
-pub fn hazard(control_plane: &[Machine], leaving: &[&str]) -> Option<String> {
+/// So after each removal the healthy members that stay must still be a quorum.
+pub fn quorum_risk(control_plane: &[Machine], leaving: &[&str]) -> Option<String> {
     let is_leaving = |machine: &Machine| leaving.contains(&machine.name());
     // A providerID is in the spec, so it outlasts a move. A Machine without one has not joined.
     let members: Vec<_> = control_plane.iter().filter(|machine| !machine.spec.provider_id.is_empty()).collect();
@@ -21,9 +22,10 @@ pub fn hazard(control_plane: &[Machine], leaving: &[&str]) -> Option<String> {
         return None;
     }
     let is_reported = |sign: &&str| members.iter().flat_map(|it| &it.status.conditions).any(|it| it.r#type == *sign);
-    let sign = SIGNS_OF_HEALTH.into_iter().find(is_reported).unwrap_or_default();
+    let sign = HEALTH_CONDITIONS.into_iter().find(is_reported).unwrap_or_default();
     let is_healthy = |member: &Machine| {
-        !member.is_deleting() && member.status.conditions.iter().any(|it| it.r#type == sign && it.status == "True")
+        !member.is_deleting()
+            && member.status.conditions.iter().any(|it| it.r#type == sign && it.status == ConditionStatus::True)
     };
     let healthy = members.iter().filter(|member| is_healthy(member)).count();
     let staying = members.iter().filter(|member| is_healthy(member) && !is_leaving(member)).count();
@@ -39,7 +41,7 @@ pub fn hazard(control_plane: &[Machine], leaving: &[&str]) -> Option<String> {
         let state = match (member.is_deleting(), is_healthy(member), is_leaving(member)) {
             (true, ..) => "is being deleted",
             (_, false, _) => "is not healthy",
-            (.., true) => "would go",
+            (.., true) => "would be removed",
             _ => "stays",
         };
         format!("{} {state}", member.name())
@@ -52,14 +54,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::ctl::fixtures::*;
+    use crate::ctl::test_fixtures::*;
 
     /// A letter for each Machine: healthy, unhealthy, being deleted, or waiting for a host. Capitals are to go.
     fn judge(letters: &str, sign: &str) -> String {
         let make = |(number, letter): (usize, char)| {
             let letter = letter.to_ascii_lowercase();
             let status = if matches!(letter, 'h' | 'd') { "True" } else { "Unknown" };
-            let worse_signs = SIGNS_OF_HEALTH.into_iter().skip_while(|it| *it != sign).skip(1);
+            let worse_signs = HEALTH_CONDITIONS.into_iter().skip_while(|it| *it != sign).skip(1);
             let conditions = worse_signs.map(|it| condition(it, "True", "")).chain([condition(sign, status, "")]);
             let object = json!({
                 "metadata": if letter == 'd' { deleted() } else { json!({}) },
@@ -70,7 +72,7 @@ mod tests {
         };
         let machines: Vec<_> = letters.chars().enumerate().map(make).collect();
         let leaving = machines.iter().zip(letters.chars()).filter(|(_, letter)| letter.is_uppercase());
-        hazard(&machines, &leaving.map(|(machine, _)| machine.name()).collect::<Vec<_>>()).unwrap_or("safe".into())
+        quorum_risk(&machines, &leaving.map(|(machine, _)| machine.name()).collect::<Vec<_>>()).unwrap_or("safe".into())
     }
 
     #[test]
@@ -82,13 +84,13 @@ mod tests {
             ("has no etcd quorum", &["Uh", "Hu", "Uuh", "Huu"]),
         ];
         for (expected, clusters) in cases {
-            for (cluster, sign) in clusters.iter().flat_map(|it| SIGNS_OF_HEALTH.map(|sign| (it, sign))) {
+            for (cluster, sign) in clusters.iter().flat_map(|it| HEALTH_CONDITIONS.map(|sign| (it, sign))) {
                 assert!(judge(cluster, sign).contains(expected), "{cluster}: {}", judge(cluster, sign));
             }
         }
         assert_eq!(
             judge("Hhu", "EtcdMemberHealthy"),
-            "would lose its etcd quorum (machine-0 would go, machine-1 stays, machine-2 is not healthy)"
+            "would lose its etcd quorum (machine-0 would be removed, machine-1 stays, machine-2 is not healthy)"
         );
     }
 }

@@ -35,10 +35,10 @@ pub struct HandoverArgs {
     /// Only the hosts with these labels
     #[arg(short = 'l', long, value_parser = narrowing_selector)]
     pub selector: Option<String>,
-    /// Take back the namespace's handovers; with --to-kubeconfig, their tokens are revoked too
+    /// Cancel the namespace's handovers; with --to-kubeconfig, their tokens are revoked too
     #[arg(long, conflicts_with_all = ["names", "selector", "server", "certificate_authority", "ttl"])]
     pub cancel: bool,
-    /// How long to wait for the agents; 0 is for ever
+    /// How long to wait for the agents; 0 means no limit
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
@@ -82,7 +82,7 @@ pub struct MoveArgs {
     /// Hand no agent over; each then needs a new bootstrap kubeconfig
     #[arg(long, conflicts_with_all = ["server", "certificate_authority", "ttl"])]
     pub no_handover: bool,
-    /// How long to wait, each time, for agents and for controllers; 0 is for ever
+    /// How long to wait, each time, for agents and for controllers; 0 means no limit
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
     #[command(flatten)]
@@ -93,8 +93,8 @@ pub struct MoveArgs {
 pub struct BackupArgs {
     #[command(flatten)]
     pub choice: Choice,
-    /// The folder to write to, which must be new or empty
-    #[arg(long, value_name = "FOLDER")]
+    /// The directory to write to, which must be new or empty
+    #[arg(long, value_name = "DIRECTORY")]
     pub to_directory: PathBuf,
 }
 

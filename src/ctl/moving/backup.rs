@@ -14,9 +14,9 @@ use kube::api::DynamicObject;
 use super::{
     args::{BackupArgs, Choice},
     checks,
-    choice::{self, Survey},
+    choice::{self, Inventory},
     item::Item,
-    side::Side,
+    management_cluster::ManagementCluster,
 };
 use crate::{
     api::{Object, names},
@@ -28,7 +28,7 @@ use crate::{
     },
 };
 
-/// clusterctl restores only what hangs below a Cluster, a class, a resource set, or an object with this label.
+/// clusterctl restores only what is owned by a Cluster, a ClusterClass, a ClusterResourceSet, or an object with this label.
 const ROOT: &str = "clusterctl.cluster.x-k8s.io/move-hierarchy";
 /// clusterctl reads every file, and stops at this one.
 const INCOMPLETE: &str = "INCOMPLETE";
@@ -36,37 +36,39 @@ const MAX_FILE_NAME: usize = 255;
 
 pub async fn run(session: &Session, args: BackupArgs) -> Result<()> {
     choice::require(session, &args.choice)?;
-    let folder = &args.to_directory;
-    if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
-        let message =
-            format!("{} is not empty, and a restore would mix in what it holds; name a new folder", folder.display());
+    let directory = &args.to_directory;
+    if fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some()) {
+        let message = format!(
+            "{} is not empty, and a restore would mix in what it holds; name a new directory",
+            directory.display()
+        );
         return Err(Exit::Refused.because(message));
     }
-    let items = steady_snapshot(&Side::open(session, "source").await?, &args.choice).await?;
-    write(folder, &items).with_context(|| format!("cannot write to {}", folder.display()))?;
+    let items = steady_snapshot(&ManagementCluster::open(session, "source").await?, &args.choice).await?;
+    write(directory, &items).with_context(|| format!("cannot write to {}", directory.display()))?;
     remark(format!(
         "The files hold the clusters' keys, so keep them as you would those. To restore them, run `clusterctl move \
          --from-directory {} --to-kubeconfig FILE`",
-        folder.display()
+        directory.display()
     ));
-    let summary = serde_json::json!({"directory": folder.to_string_lossy(), "objects": items.len()});
+    let summary = serde_json::json!({"directory": directory.to_string_lossy(), "objects": items.len()});
     output::print(match session.format {
-        Format::Table => format!("{} objects written to {}", items.len(), folder.display()),
+        Format::Table => format!("{} objects written to {}", items.len(), directory.display()),
         format => output::serialize(&summary, format)?,
     })
 }
 
 /// Nothing is paused, so the objects are read until two readings agree.
-async fn steady_snapshot(side: &Side<'_>, choice: &Choice) -> Result<Vec<Item>> {
-    let clusters = choice::clusters(side, choice).await?;
+async fn steady_snapshot(management_cluster: &ManagementCluster<'_>, choice: &Choice) -> Result<Vec<Item>> {
+    let clusters = choice::clusters(management_cluster, choice).await?;
     if let Some(selector) = choice.selector.as_ref().filter(|_| clusters.is_empty()) {
-        return Err(choice::none_matches(side, selector));
+        return Err(choice::none_matches(management_cluster, selector));
     }
     let clusters: Vec<_> = clusters.iter().map(String::as_str).collect();
     let mut last: Option<Vec<Item>> = None;
     for _ in 0..10 {
-        let mut plan = Survey::take(side, &clusters).await?.plan;
-        plan.extend(choice::free_hosts(side, choice).await?);
+        let mut plan = Inventory::take(management_cluster, &clusters).await?.plan;
+        plan.extend(choice::free_hosts(management_cluster, choice).await?);
         checks::refuse_if_any("a backup made now could not be restored", checks::unsettled(&plan))?;
         let items: Vec<_> = plan.into_iter().map(|(item, _)| item).collect();
         let agree = |(one, other): (&Item, &Item)| one.uid() == other.uid() && one.agrees_with(other);
@@ -75,7 +77,7 @@ async fn steady_snapshot(side: &Side<'_>, choice: &Choice) -> Result<Vec<Item>> 
         }
         last = Some(items);
     }
-    bail!("the clusters keep changing; try again when they are at rest")
+    bail!("the clusters keep changing; try again when no rollout or scaling is in progress")
 }
 
 fn restorable(item: &Item, saved: &HashSet<&str>) -> DynamicObject {
@@ -98,11 +100,11 @@ fn restorable(item: &Item, saved: &HashSet<&str>) -> DynamicObject {
     object
 }
 
-fn write(folder: &Path, items: &[Item]) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+fn write(directory: &Path, items: &[Item]) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    fs::set_permissions(directory, Permissions::from_mode(0o700))?;
     let put = |name: &str, content: &[u8]| {
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(folder.join(name))?;
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(directory.join(name))?;
         file.write_all(content).and_then(|()| file.sync_all())
     };
     put(INCOMPLETE, b"This backup was interrupted, and must not be restored.\n")?;
@@ -114,6 +116,6 @@ fn write(folder: &Path, items: &[Item]) -> Result<()> {
         }
         put(&name, &serde_json::to_vec(&restorable(item, &saved))?)?;
     }
-    fs::remove_file(folder.join(INCOMPLETE))?;
-    Ok(File::open(folder)?.sync_all()?)
+    fs::remove_file(directory.join(INCOMPLETE))?;
+    Ok(File::open(directory)?.sync_all()?)
 }

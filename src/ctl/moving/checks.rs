@@ -1,4 +1,4 @@
-//! What stands in a move's way. Each check returns its objections, with their remedies.
+//! The preflight checks of a move. Each returns the problems that it finds, with their remedies.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -10,8 +10,8 @@ use kube::{
 
 use super::{
     item::Item,
-    plan::{Fate, Plan},
-    side::Side,
+    management_cluster::ManagementCluster,
+    plan::{MoveAction, Plan},
 };
 use crate::{
     api::{
@@ -36,7 +36,7 @@ pub fn refuse_if_any(what: &str, mut objections: Vec<String>) -> Result<()> {
     Err(Exit::Refused.because(format!("{what}:\n- {}", objections.join("\n- "))))
 }
 
-/// A copy loses its status and its deletion, so whatever is under way could not be taken up again.
+/// A copy has no status and no deletionTimestamp, so a provisioning or a deletion in progress could not be resumed.
 pub fn unsettled(plan: &Plan) -> Vec<String> {
     let objection = |item: &Item| {
         if item.object.is_deleting() {
@@ -93,7 +93,7 @@ fn gitops_owner(item: &Item) -> Option<String> {
 
 pub fn gitops(plan: &Plan) -> Vec<String> {
     let mut first = BTreeMap::new();
-    for (item, _) in plan.iter().filter(|(_, fate)| *fate == Fate::Move) {
+    for (item, _) in plan.iter().filter(|(_, action)| *action == MoveAction::Move) {
         if let Some(owner) = gitops_owner(item) {
             first.entry(owner).or_insert(item);
         }
@@ -110,7 +110,11 @@ pub fn gitops(plan: &Plan) -> Vec<String> {
 }
 
 /// The target must serve every kind as the source stores it, from providers that are no older.
-pub async fn versions(plan: &Plan, source: &Side<'_>, target: &Side<'_>) -> Result<Vec<String>> {
+pub async fn versions(
+    plan: &Plan,
+    source: &ManagementCluster<'_>,
+    target: &ManagementCluster<'_>,
+) -> Result<Vec<String>> {
     let mut objections = BTreeSet::new();
     for (item, _) in plan {
         let ApiResource { group, version, kind, .. } = &item.kind.resource;
@@ -135,12 +139,16 @@ pub async fn versions(plan: &Plan, source: &Side<'_>, target: &Side<'_>) -> Resu
 }
 
 /// The versions of the providers that clusterctl installed. Of others there is no record.
-async fn providers(side: &Side<'_>) -> Result<HashMap<String, String>> {
+async fn providers(management_cluster: &ManagementCluster<'_>) -> Result<HashMap<String, String>> {
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("clusterctl.cluster.x-k8s.io", "v1alpha3", "Provider"));
-    let all = match session::list(&side.session.dynamic_api::<DynamicObject>(None, &kind), ListParams::default()).await
+    let all = match session::list(
+        &management_cluster.session.dynamic_api::<DynamicObject>(None, &kind),
+        ListParams::default(),
+    )
+    .await
     {
         Err(error) if error.is_not_found() => Vec::new(),
-        listed => listed.to(format!("list the {}'s providers", side.role))?,
+        listed => listed.to(format!("list the {}'s providers", management_cluster.role))?,
     };
     Ok(all.iter().filter_map(|it| Some((it.name().to_owned(), it.data["version"].as_str()?.to_owned()))).collect())
 }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::{
     args::Choice,
     item::Item,
-    plan::{self, Fate, Graph, Plan},
-    side::Side,
+    management_cluster::ManagementCluster,
+    plan::{self, Graph, MoveAction, Plan},
 };
 use crate::{
     api::{Object, core, names},
@@ -31,35 +31,41 @@ pub fn require(session: &Session, choice: &Choice) -> Result<()> {
     Ok(())
 }
 
-/// The names that the choice stands for on this side. A name that was given is among them even if it is wrong.
-pub async fn clusters(side: &Side<'_>, choice: &Choice) -> Result<BTreeSet<String>> {
+/// The Clusters that `--clusters` and `--selector` choose here. A name that was given is included even if it is missing.
+pub async fn clusters(management_cluster: &ManagementCluster<'_>, choice: &Choice) -> Result<BTreeSet<String>> {
     let Some(selector) = &choice.selector else { return Ok(choice.clusters.iter().cloned().collect()) };
-    Ok(side.select(core::GROUP, "Cluster", selector).await?.iter().map(|it| it.name().to_owned()).collect())
+    Ok(management_cluster
+        .select(core::GROUP, "Cluster", selector)
+        .await?
+        .iter()
+        .map(|it| it.name().to_owned())
+        .collect())
 }
 
-pub fn none_matches(side: &Side, selector: &str) -> anyhow::Error {
-    anyhow::anyhow!("no cluster in namespace {} matches {selector}", side.namespace())
+pub fn none_matches(management_cluster: &ManagementCluster, selector: &str) -> anyhow::Error {
+    anyhow::anyhow!("no cluster in namespace {} matches {selector}", management_cluster.namespace())
 }
 
-pub async fn free_hosts(side: &Side<'_>, choice: &Choice) -> Result<Plan> {
+pub async fn free_hosts(management_cluster: &ManagementCluster<'_>, choice: &Choice) -> Result<Plan> {
     let Some(selector) = &choice.free_hosts else { return Ok(Plan::new()) };
-    let hosts = side.select(names::GROUP, "ByoHost", selector.as_deref().unwrap_or_default()).await?;
+    let hosts = management_cluster.select(names::GROUP, "ByoHost", selector.as_deref().unwrap_or_default()).await?;
     let free = hosts.into_iter().filter(|host| host.parse().is_some_and(|host| plan::is_free(&host)));
-    Ok(free.map(|host| (host, Fate::Move)).collect())
+    Ok(free.map(|host| (host, MoveAction::Move)).collect())
 }
 
 /// A namespace as it is now, and what becomes of it when some clusters leave.
-pub struct Survey {
+pub struct Inventory {
     pub other_namespaces: Vec<String>,
     pub inventory: Vec<Item>,
     pub plan: Plan,
 }
 
-impl Survey {
-    pub async fn take(side: &Side<'_>, clusters: &[&str]) -> Result<Self> {
-        let other_namespaces = side.class_namespaces(clusters).await?;
-        let inventory = side.inventory(&other_namespaces).await?;
-        let (namespace, plan) = (side.namespace(), Graph::new(&inventory).plan(side.namespace(), clusters));
+impl Inventory {
+    pub async fn take(management_cluster: &ManagementCluster<'_>, clusters: &[&str]) -> Result<Self> {
+        let other_namespaces = management_cluster.class_namespaces(clusters).await?;
+        let inventory = management_cluster.inventory(&other_namespaces).await?;
+        let (namespace, plan) =
+            (management_cluster.namespace(), Graph::new(&inventory).plan(management_cluster.namespace(), clusters));
         if let Some(name) =
             clusters.iter().find(|name| !plan.iter().any(|it| it.0.is_cluster() && it.0.name() == **name))
         {
@@ -68,17 +74,17 @@ impl Survey {
         Ok(Self { other_namespaces, inventory, plan })
     }
 
-    /// What stays is listed down to clusters, hosts and templates; what those own goes without saying.
+    /// Of what stays, only Clusters, ByoHosts and templates are listed, not the objects that they own.
     pub fn print(&self, session: &Session) -> Result<()> {
         let planned: HashSet<_> = self.plan.iter().map(|(item, _)| item.uid()).collect();
         let stays = |item: &&Item| {
             let is_of_note = item.is_cluster() || (item.owners().is_empty() && !item.is_built_in());
             is_of_note && item.object.ns() == session.namespace && !planned.contains(item.uid())
         };
-        let with = |wanted| self.plan.iter().filter(|(_, fate)| *fate == wanted).map(|(item, _)| item).collect();
+        let with = |wanted| self.plan.iter().filter(|(_, action)| *action == wanted).map(|(item, _)| item).collect();
         let mut groups: [(_, Vec<_>); 3] = [
-            ("move", with(Fate::Move)),
-            ("copy", with(Fate::Copy)),
+            ("move", with(MoveAction::Move)),
+            ("copy", with(MoveAction::Copy)),
             ("stay", self.inventory.iter().filter(stays).collect()),
         ];
         for (_, items) in &mut groups {

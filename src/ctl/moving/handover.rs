@@ -1,6 +1,6 @@
 //! `handover`: a token for the target, in a Secret of the source that the chosen hosts may read.
 //!
-//! The grant is not the ByoHost's, so it outlives the ByoHost for a host that is offline when that leaves.
+//! The ByoHost does not own the RoleBinding, so an agent that is offline during the move can still read the Secret later.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,7 +25,7 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     args::{HandoverArgs, TargetArgs},
-    side::{cluster_id, ensure_namespace},
+    management_cluster::{cluster_id, ensure_namespace},
     writes::{annotate, each},
 };
 use crate::{
@@ -68,7 +68,7 @@ impl Origin {
     }
 }
 
-/// How an agent stands with a handover.
+/// Whether an agent has stored a handover.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum State {
     Holds,
@@ -79,21 +79,21 @@ pub enum State {
 }
 
 #[derive(Serialize)]
-pub struct Standing {
+pub struct HandoverStatus {
     pub namespace: String,
     pub name: String,
     pub state: State,
     pub message: String,
 }
 
-impl Standing {
+impl HandoverStatus {
     fn of(host: &ByoHost, handover: &str) -> Self {
         let held = host.agent().and_then(|agent| agent.handover.as_ref()).filter(|held| held.name == handover);
         let (state, message) = match held {
             Some(held) if held.failure.is_empty() => (State::Holds, String::new()),
             Some(held) => (State::Failed, format!("{}; see --server and --certificate-authority", held.failure)),
-            None if host.is_legacy() => {
-                (State::Failed, "v0.5.0's agent takes no handover; upgrade it, or enrol it anew after the move".into())
+            None if !host.agent_features().journal => {
+                (State::Failed, "v0.5.0's agent takes no handover; upgrade it, or enroll it anew after the move".into())
             }
             None if host.key_fingerprint().is_none() => (State::NoAgent, "no agent has enrolled".into()),
             None if is_away(host) => {
@@ -134,12 +134,12 @@ impl<'a> Route<'a> {
         Ok(Self { source, target, token, timeout })
     }
 
-    /// Offers the way to hosts of one namespace, and waits for the agents that are online.
-    pub async fn give(&self, id: &str, origin: Origin, hosts: &[ByoHost]) -> Result<Vec<Standing>> {
+    /// Sends the target's bootstrap kubeconfig to hosts of one namespace, and waits for the agents that are online.
+    pub async fn give(&self, id: &str, origin: Origin, hosts: &[ByoHost]) -> Result<Vec<HandoverStatus>> {
         let name = format!("{HANDOVER_PREFIX}{id}");
         let enrolled: Vec<_> = hosts.iter().filter(|host| host.key_fingerprint().is_some()).collect();
         let Some(first) = enrolled.first() else {
-            return Ok(hosts.iter().map(|host| Standing::of(host, &name)).collect());
+            return Ok(hosts.iter().map(|host| HandoverStatus::of(host, &name)).collect());
         };
         let metadata = ObjectMeta {
             name: Some(name.clone()),
@@ -152,9 +152,9 @@ impl<'a> Route<'a> {
         self.grant(metadata, &token, &enrolled).await?;
         each(enrolled, async |host| tell(self.source, host, Some(&name)).await).await?;
 
-        let has_answered = |host: &ByoHost| Standing::of(host, &name).state != State::Unanswered;
+        let has_answered = |host: &ByoHost| HandoverStatus::of(host, &name).state != State::Unanswered;
         let hosts = follow(self.source, hosts, self.timeout, has_answered).await?;
-        Ok(hosts.iter().map(|host| Standing::of(host, &name)).collect())
+        Ok(hosts.iter().map(|host| HandoverStatus::of(host, &name)).collect())
     }
 
     async fn issue(&self, mut metadata: ObjectMeta, watch_filter: Option<&str>) -> Result<BootstrapKubeconfig> {
@@ -205,7 +205,7 @@ impl<'a> Route<'a> {
     }
 }
 
-/// Sets or removes the annotation that makes an agent look.
+/// Sets or removes the annotation that makes an agent fetch the handover.
 async fn tell(source: &Session, host: &ByoHost, handover: Option<&str>) -> Result<()> {
     match hosts::patch(source, host, annotate(names::HANDOVER, handover)).await {
         Err(error) if error.is_not_found() => Ok(()),
@@ -265,7 +265,7 @@ async fn follow(
     Ok(latest.into_values().collect())
 }
 
-/// Takes one handover back in the source. Returns the hosts that were told of it.
+/// Cancels one handover in the source. Returns the hosts that were told of it.
 pub async fn withdraw(source: &Session, namespace: &str, name: &str) -> Result<Vec<ByoHost>> {
     let mut told: Vec<ByoHost> = session::list(&source.api(namespace), ListParams::default()).await.to("list hosts")?;
     told.retain(|host| host.annotation(names::HANDOVER) == Some(name));
@@ -322,7 +322,7 @@ pub async fn run(source: &Session, args: HandoverArgs) -> Result<()> {
         bail!("there is no host {}; see `byohctl host list -A`", source.place());
     }
     hosts.sort_by(|one, other| one.ns().cmp(other.ns()));
-    remark(format!("Giving {} hosts the way to {}", hosts.len(), route.token.apiserver));
+    remark(format!("Sending the bootstrap kubeconfig of {} to {} hosts", route.token.apiserver, hosts.len()));
     let mut standings = Vec::new();
     for of_namespace in hosts.chunk_by(|one, next| one.ns() == next.ns()) {
         standings.extend(route.give(&new_id(), Origin::Handover, of_namespace).await?);
@@ -330,13 +330,14 @@ pub async fn run(source: &Session, args: HandoverArgs) -> Result<()> {
     report(source, &standings, route.token.lifetime())
 }
 
-fn report(source: &Session, standings: &[Standing], lifetime: Duration) -> Result<()> {
-    let others: Vec<_> = standings.iter().filter(|standing| standing.state != State::Holds).collect();
+fn report(source: &Session, standings: &[HandoverStatus], lifetime: Duration) -> Result<()> {
+    let others: Vec<_> = standings.iter().filter(|handover_status| handover_status.state != State::Holds).collect();
     if source.format != Format::Table {
         output::print(output::serialize(&json!({"hosts": standings}), source.format)?)?;
     } else if !others.is_empty() {
-        let row =
-            |it: &&Standing| vec![it.namespace.clone(), it.name.clone(), format!("{:?}", it.state), it.message.clone()];
+        let row = |it: &&HandoverStatus| {
+            vec![it.namespace.clone(), it.name.clone(), format!("{:?}", it.state), it.message.clone()]
+        };
         let header = ["NAMESPACE", "NAME", "STATE", "MESSAGE"].map(String::from).to_vec();
         output::print(Columns::default().render([header].into_iter().chain(others.iter().map(row))))?;
     }
@@ -346,7 +347,7 @@ fn report(source: &Session, standings: &[Standing], lifetime: Duration) -> Resul
         standings.len(),
         humantime::format_duration(lifetime)
     ));
-    match others.iter().filter(|standing| standing.lacks()).count() {
+    match others.iter().filter(|handover_status| handover_status.lacks()).count() {
         0 => Ok(()),
         count => Err(Exit::NeedsAttention.because(format!("{count} of the hosts do not hold the handover"))),
     }

@@ -82,7 +82,7 @@ impl Item {
         self.is(ADDONS, "ClusterResourceSetBinding")
     }
 
-    /// Whether it is there for clusters yet to be made, too.
+    /// Whether clusters that do not exist yet may use it too.
     pub fn is_library(&self) -> bool {
         self.is(core::GROUP, "ClusterClass") || self.is(ADDONS, "ClusterResourceSet")
     }

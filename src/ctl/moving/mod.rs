@@ -6,9 +6,9 @@ mod checks;
 mod choice;
 pub mod handover;
 mod item;
+mod management_cluster;
 mod plan;
 mod references;
-mod side;
 mod transfer;
 mod writes;
 
@@ -19,9 +19,9 @@ use serde_json::json;
 
 use self::{
     args::{MoveArgs, TargetArgs},
-    choice::Survey,
+    choice::Inventory,
     handover::Route,
-    side::Side,
+    management_cluster::ManagementCluster,
     transfer::Transfer,
 };
 use super::{
@@ -34,7 +34,7 @@ use super::{
 use crate::{
     api::{
         core,
-        moving::{Record, Stage},
+        moving::{MoveRecord, MoveStage},
     },
     client::Backoff,
 };
@@ -55,15 +55,16 @@ pub async fn run(session: &Session, args: MoveArgs) -> Result<()> {
         choice::require(session, &args.choice)?;
     }
     let other = open_target(session, &args.target).await?.context("--to-kubeconfig is missing")?;
-    let (source, target) = futures::join!(Side::open(session, "source"), Side::open(&other, "target"));
+    let (source, target) =
+        futures::join!(ManagementCluster::open(session, "source"), ManagementCluster::open(&other, "target"));
     let source = source?;
     if target.is_err() && args.rollback {
         resume_without_target(&source).await?;
     }
     let mut target = target?;
     target.align_with(&source);
-    let target_id = side::cluster_id(&other, "target").await?;
-    if side::cluster_id(session, "source").await? == target_id {
+    let target_id = management_cluster::cluster_id(&other, "target").await?;
+    if management_cluster::cluster_id(session, "source").await? == target_id {
         return Err(same_cluster());
     }
     let hands_over = !args.no_handover && !args.rollback;
@@ -77,9 +78,9 @@ pub async fn run(session: &Session, args: MoveArgs) -> Result<()> {
 }
 
 /// The loss of the target must not leave the source paused. Its copy there was never unpaused.
-async fn resume_without_target(source: &Side<'_>) -> Result<()> {
+async fn resume_without_target(source: &ManagementCluster<'_>) -> Result<()> {
     for (record, version) in source.records().await?.into_iter().filter(|(record, _)| !record.has_left()) {
-        let (title, lease) = (record.title(), Record::lease_name(record.cluster.as_deref()));
+        let (title, lease) = (record.title(), MoveRecord::lease_name(record.cluster.as_deref()));
         Transfer { source, target: source, record, version }.resume_source().await?;
         remark(format!(
             "{title}: resumed in the source. Run this again when the target answers, to remove the copy there; if it \
@@ -91,8 +92,8 @@ async fn resume_without_target(source: &Side<'_>) -> Result<()> {
 }
 
 struct Move<'a> {
-    source: &'a Side<'a>,
-    target: &'a Side<'a>,
+    source: &'a ManagementCluster<'a>,
+    target: &'a ManagementCluster<'a>,
     target_id: String,
     route: Option<Route<'a>>,
     args: &'a MoveArgs,
@@ -115,11 +116,11 @@ impl<'a> Move<'a> {
         let (mut was_undone, mut has_moved) = (false, BTreeSet::new());
         for (record, version) in records {
             let is_chosen = record.cluster.as_ref().map_or(choice.free_hosts.is_some(), |it| clusters.contains(it));
-            if record.stage != Stage::Moved {
+            if record.stage != MoveStage::Moved {
                 self.may_take_up(&record, is_chosen)?;
                 let mut transfer = Transfer { source: self.source, target: self.target, record, version };
                 match self.take_up(&mut transfer).await? {
-                    Stage::Undoing => was_undone = true,
+                    MoveStage::Undoing => was_undone = true,
                     _ => has_moved.extend(transfer.record.cluster),
                 }
             } else if is_chosen
@@ -142,11 +143,11 @@ impl<'a> Move<'a> {
             return Ok(());
         }
         for name in &clusters {
-            self.begin(Some(name), Survey::take(self.source, &[name]).await?).await?;
+            self.begin(Some(name), Inventory::take(self.source, &[name]).await?).await?;
         }
         let plan = choice::free_hosts(self.source, choice).await?;
         if !plan.is_empty() {
-            self.begin(None, Survey { other_namespaces: Vec::new(), inventory: Vec::new(), plan }).await?;
+            self.begin(None, Inventory { other_namespaces: Vec::new(), inventory: Vec::new(), plan }).await?;
         } else if choice.free_hosts.is_some() {
             remark("No free host is left to move");
         }
@@ -154,7 +155,7 @@ impl<'a> Move<'a> {
     }
 
     /// One move at a time, since what it shares with the next is settled only at its end.
-    fn may_take_up(&self, record: &Record, is_chosen: bool) -> Result<()> {
+    fn may_take_up(&self, record: &MoveRecord, is_chosen: bool) -> Result<()> {
         let is_meant = is_chosen || (self.args.rollback && self.args.choice.is_empty());
         if is_meant && record.target_id == self.target_id && !self.args.dry_run {
             return Ok(());
@@ -169,10 +170,10 @@ impl<'a> Move<'a> {
         )))
     }
 
-    /// Takes an interrupted move to the nearer of its ends. Returns the last stage.
-    async fn take_up(&mut self, transfer: &mut Transfer<'_>) -> Result<Stage> {
+    /// Completes an interrupted move, or rolls it back if it is still copying. Returns the last stage.
+    async fn take_up(&mut self, transfer: &mut Transfer<'_>) -> Result<MoveStage> {
         let stage = transfer.record.stage;
-        if stage == Stage::Starting || (stage == Stage::Leaving && !self.args.rollback) {
+        if stage == MoveStage::Starting || (stage == MoveStage::Leaving && !self.args.rollback) {
             transfer.finish().await.map_err(unfinished)?;
             self.report(&transfer.record, "moved")?;
         } else {
@@ -189,9 +190,8 @@ impl<'a> Move<'a> {
         if was_undone {
             has_moved.iter().for_each(|name| warn(format!("cluster {name} had moved already. {advice}")));
         } else if !self.results.is_empty() {
-            return Err(
-                Exit::Refused.because(format!("the move had got past its deciding step, and is done. {advice}"))
-            );
+            return Err(Exit::Refused
+                .because(format!("the move was past the point of rollback, and has been completed. {advice}")));
         } else {
             remark(format!("There is no unfinished move in namespace {}", self.source.namespace()));
         }
@@ -202,7 +202,7 @@ impl<'a> Move<'a> {
     async fn wait_until_settled(&self, clusters: &[&str]) -> Result<()> {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
         let settling = async {
-            while !checks::unsettled(&Survey::take(self.source, clusters).await?.plan).is_empty() {
+            while !checks::unsettled(&Inventory::take(self.source, clusters).await?.plan).is_empty() {
                 backoff.wait().await;
             }
             Ok(())
@@ -212,7 +212,7 @@ impl<'a> Move<'a> {
 
     /// Checks all clusters before any is touched.
     async fn check(&self, clusters: &[&str]) -> Result<()> {
-        let mut survey = Survey::take(self.source, clusters).await?;
+        let mut survey = Inventory::take(self.source, clusters).await?;
         survey.plan.extend(choice::free_hosts(self.source, &self.args.choice).await?);
         if self.args.dry_run {
             survey.print(self.source.session)?;
@@ -226,12 +226,12 @@ impl<'a> Move<'a> {
         checks::refuse_if_any("nothing was moved", objections)
     }
 
-    async fn begin(&mut self, cluster: Option<&str>, survey: Survey) -> Result<()> {
+    async fn begin(&mut self, cluster: Option<&str>, survey: Inventory) -> Result<()> {
         let is_paused = |item: &item::Item| item.is_cluster() && item.object.data["spec"]["paused"] == true;
         let address = self.target.session.config.cluster_url.to_string();
-        let record = Record {
+        let record = MoveRecord {
             id: handover::new_id(),
-            stage: Stage::Copying,
+            stage: MoveStage::Copying,
             cluster: cluster.map(Into::into),
             target: self.args.target.server.clone().unwrap_or(address).trim_end_matches('/').into(),
             target_id: self.target_id.clone(),
@@ -239,12 +239,12 @@ impl<'a> Move<'a> {
             other_namespaces: survey.other_namespaces,
         };
         let earlier = self.source.records().await?.into_iter().find(|(it, _)| it.cluster == record.cluster);
-        if earlier.as_ref().is_some_and(|(earlier, _)| earlier.stage != Stage::Moved) {
+        if earlier.as_ref().is_some_and(|(earlier, _)| earlier.stage != MoveStage::Moved) {
             bail!("another byohctl is moving {}", record.title());
         }
         let version = earlier.and_then(|(_, version)| version);
         let mut transfer = Transfer { source: self.source, target: self.target, record, version };
-        transfer.enter(Stage::Copying).await?;
+        transfer.enter(MoveStage::Copying).await?;
         if let Err(error) = transfer.copy(&survey.plan, self.route.as_ref(), self.args.timeout).await {
             match transfer.roll_back().await {
                 Ok(()) => remark(format!("{} stays in the source, as it was", transfer.record.title())),
@@ -252,7 +252,7 @@ impl<'a> Move<'a> {
             }
             return Err(error);
         }
-        transfer.enter(Stage::Leaving).await.map_err(unfinished)?;
+        transfer.enter(MoveStage::Leaving).await.map_err(unfinished)?;
         transfer.finish().await.map_err(unfinished)?;
         if transfer.record.was_paused {
             warn(format!("{} was paused, and is paused in the target too", transfer.record.title()));
@@ -260,7 +260,7 @@ impl<'a> Move<'a> {
         self.report(&transfer.record, "moved")
     }
 
-    fn report(&mut self, record: &Record, result: &str) -> Result<()> {
+    fn report(&mut self, record: &MoveRecord, result: &str) -> Result<()> {
         self.results.push(json!({"cluster": record.cluster, "result": result}));
         match self.source.session.format {
             Format::Table => output::print(format!("{} {result}", record.title())),

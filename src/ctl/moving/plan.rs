@@ -3,19 +3,19 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{item::Item, references};
-use crate::api::{Object, host::ByoHost, machine::ByoMachine, names};
+use crate::api::{Object, host::ByoHost, legacy, machine::ByoMachine, names};
 
 /// Cluster API finds these Secrets by the name `<cluster>-<purpose>` alone.
 const SECRET_PURPOSES: [&str; 6] = ["kubeconfig", "ca", "etcd", "sa", "proxy", "apiserver-etcd-client"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
+pub enum MoveAction {
     Move,
     /// Something that stays needs it too.
     Copy,
 }
 
-pub type Plan = Vec<(Item, Fate)>;
+pub type Plan = Vec<(Item, MoveAction)>;
 
 /// Objects are known by their positions in `items`.
 pub struct Graph<'a> {
@@ -104,8 +104,8 @@ impl<'a> Graph<'a> {
             let used = self.refers_to[index].iter().chain(&self.owners[index]).copied();
             used.chain(loose_dependants(index)).filter(|it| !must_go(*it))
         });
-        let fate = |index| if kept.contains(&index) { Fate::Copy } else { Fate::Move };
-        needed.iter().map(|index| (self.items[*index].clone(), fate(*index))).collect()
+        let action = |index| if kept.contains(&index) { MoveAction::Copy } else { MoveAction::Move };
+        needed.iter().map(|index| (self.items[*index].clone(), action(*index))).collect()
     }
 }
 
@@ -125,7 +125,10 @@ fn cluster_names(item: &Item) -> impl Iterator<Item = &str> {
 
 /// Whether a host has no claim, in its spec or on its disk, and nobody has paused it.
 pub fn is_free(host: &ByoHost) -> bool {
-    host.spec.claim.is_none() && host.carried().is_none() && !host.awaits_adoption() && !host.has_paused_annotation()
+    host.spec.claim.is_none()
+        && host.claim_status().is_none()
+        && !legacy::awaits_adoption(host)
+        && !host.has_paused_annotation()
 }
 
 #[cfg(test)]

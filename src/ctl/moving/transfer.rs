@@ -14,8 +14,8 @@ use super::{
     checks,
     handover::{self, Origin, Route, State},
     item::Item,
-    plan::{self, Fate, Graph, Plan},
-    side::Side,
+    management_cluster::ManagementCluster,
+    plan::{self, Graph, MoveAction, Plan},
     writes::{OnDifference, annotate, each, is_marked, is_removable, pause_note},
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
         Object,
         condition::PAUSED,
         host::ByoHost,
-        moving::{HANDOVER_PREFIX, Record, Stage},
+        moving::{HANDOVER_PREFIX, MoveRecord, MoveStage},
         names,
     },
     client::{Backoff, Diagnose},
@@ -35,12 +35,12 @@ use crate::{
 
 const BLOCK_MOVE: &str = "clusterctl.cluster.x-k8s.io/block-move";
 /// A controller that has not seen the pause by then is not running.
-const PAUSE_PATIENCE: Duration = Duration::from_secs(20);
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Transfer<'a> {
-    pub source: &'a Side<'a>,
-    pub target: &'a Side<'a>,
-    pub record: Record,
+    pub source: &'a ManagementCluster<'a>,
+    pub target: &'a ManagementCluster<'a>,
+    pub record: MoveRecord,
     /// The version of the record's Lease, if there is one.
     pub version: Option<String>,
 }
@@ -50,8 +50,8 @@ impl Transfer<'_> {
         remark(format!("{}: {}", self.record.title(), step.as_ref()));
     }
 
-    async fn inventory(&self, side: &Side<'_>) -> Result<Vec<Item>> {
-        side.inventory(&self.record.other_namespaces).await
+    async fn inventory(&self, management_cluster: &ManagementCluster<'_>) -> Result<Vec<Item>> {
+        management_cluster.inventory(&self.record.other_namespaces).await
     }
 
     fn cluster_in<'i>(&self, items: &'i [Item]) -> Option<&'i Item> {
@@ -59,8 +59,8 @@ impl Transfer<'_> {
         items.iter().filter(|item| item.is_cluster() && item.object.ns() == self.source.namespace()).find(is_ours)
     }
 
-    pub async fn enter(&mut self, stage: Stage) -> Result<()> {
-        let record = Record { stage, ..self.record.clone() };
+    pub async fn enter(&mut self, stage: MoveStage) -> Result<()> {
+        let record = MoveRecord { stage, ..self.record.clone() };
         let (lease, leases) = (record.lease(self.version.clone()), self.source.leases());
         let written = match self.version {
             Some(_) => leases.replace(lease.name(), &PostParams::default(), &lease).await,
@@ -73,9 +73,14 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    async fn drop_record(&self, side: &Side<'_>) -> Result<()> {
-        let name = Record::lease_name(self.record.cluster.as_deref());
-        handover::delete(&side.leases(), &name, &format!("the record of a move in the {}", side.role)).await
+    async fn drop_record(&self, management_cluster: &ManagementCluster<'_>) -> Result<()> {
+        let name = MoveRecord::lease_name(self.record.cluster.as_deref());
+        handover::delete(
+            &management_cluster.leases(),
+            &name,
+            &format!("the record of a move in the {}", management_cluster.role),
+        )
+        .await
     }
 
     /// The work of `Copying`. `first` is the plan from before the pause.
@@ -98,7 +103,7 @@ impl Transfer<'_> {
         self.say(format!("copying {} objects to the target, paused", plan.len()));
         let items: Vec<_> = plan.iter().map(|(item, _)| item.clone()).collect();
         self.target.place(&items, &self.record.id, OnDifference::Stop).await?;
-        let mark = async |(item, _): &(Item, Fate)| match self
+        let mark = async |(item, _): &(Item, MoveAction)| match self
             .source
             .patch(item, annotate(names::MOVE, Some(&self.record.id)))
             .await?
@@ -106,17 +111,19 @@ impl Transfer<'_> {
             Some(now) if now.agrees_with(item) && !now.object.is_deleting() => Ok(()),
             _ => bail!("{item} changed in the source while it was copied; run the command again"),
         };
-        each(plan.iter().filter(|(_, fate)| *fate == Fate::Move), mark).await.map(drop)
+        each(plan.iter().filter(|(_, action)| *action == MoveAction::Move), mark).await.map(drop)
     }
 
     async fn hand_over(&self, route: &Route<'_>, items: &[Item]) -> Result<()> {
         let hosts: Vec<ByoHost> = items.iter().filter(|item| item.is_host()).filter_map(Item::parse).collect();
-        self.say(format!("giving {} hosts the way to {}", hosts.len(), route.token.apiserver));
+        self.say(format!("sending the bootstrap kubeconfig of {} to {} hosts", route.token.apiserver, hosts.len()));
         let mut objections = Vec::new();
-        for standing in route.give(&self.record.id, Origin::Move, &hosts).await?.iter().filter(|it| it.lacks()) {
-            match standing.state {
-                State::Offline => warn(format!("host {} is offline; {}", standing.name, standing.message)),
-                _ => objections.push(format!("{}: {}", standing.name, standing.message)),
+        for handover_status in route.give(&self.record.id, Origin::Move, &hosts).await?.iter().filter(|it| it.lacks()) {
+            match handover_status.state {
+                State::Offline => {
+                    warn(format!("host {} is offline; {}", handover_status.name, handover_status.message))
+                }
+                _ => objections.push(format!("{}: {}", handover_status.name, handover_status.message)),
             }
         }
         checks::refuse_if_any("these agents would be left behind (--no-handover moves all the same)", objections)
@@ -135,7 +142,7 @@ impl Transfer<'_> {
             if was_quiet {
                 return Ok(plan);
             }
-            let mut moving = plan.iter().filter(|(_, fate)| *fate == Fate::Move).map(|(item, _)| item);
+            let mut moving = plan.iter().filter(|(_, action)| *action == MoveAction::Move).map(|(item, _)| item);
             let blocking = moving.clone().find(|item| item.object.annotation(BLOCK_MOVE).is_some());
             match (blocking, moving.find(|item| item.condition(PAUSED) == Some(false))) {
                 (Some(item), _) if !timeout.is_zero() && began.elapsed() > timeout => {
@@ -143,7 +150,7 @@ impl Transfer<'_> {
                     return Err(Exit::TimedOut.because(message));
                 }
                 (None, None) => was_quiet = true,
-                (None, Some(item)) if began.elapsed() > PAUSE_PATIENCE => {
+                (None, Some(item)) if began.elapsed() > PAUSE_TIMEOUT => {
                     warn(format!("the controller of {item} has not confirmed the pause; taking it to be down"));
                     was_quiet = true;
                 }
@@ -158,22 +165,22 @@ impl Transfer<'_> {
         let pause = |host: &Item| plan::is_free(&host.parse()?).then(|| annotate(names::PAUSED, Some(&note)));
         let hosts = each(hosts, async |host| self.source.rewrite(host, pause).await).await?;
         let paused = hosts.into_iter().flatten().filter(|host| host.object.annotation(names::PAUSED) == Some(&note));
-        Ok(paused.map(|host| (host, Fate::Move)).collect())
+        Ok(paused.map(|host| (host, MoveAction::Move)).collect())
     }
 
-    /// Lets one side act again.
-    async fn resume(&self, side: &Side<'_>) -> Result<()> {
-        let items = self.inventory(side).await?;
+    /// Unpauses the objects in one management cluster.
+    async fn resume(&self, management_cluster: &ManagementCluster<'_>) -> Result<()> {
+        let items = self.inventory(management_cluster).await?;
         if let Some(cluster) = self.cluster_in(&items).filter(|_| !self.record.was_paused) {
-            side.patch(cluster, json!({"spec": {"paused": null}})).await?;
+            management_cluster.patch(cluster, json!({"spec": {"paused": null}})).await?;
         }
-        side.unmark(&items, &self.record.id).await
+        management_cluster.unmark(&items, &self.record.id).await
     }
 
     /// Takes a move from `Leaving` or `Starting` to its end.
     pub async fn finish(&mut self) -> Result<()> {
         let id = self.record.id.clone();
-        if self.record.stage == Stage::Leaving {
+        if self.record.stage == MoveStage::Leaving {
             let (ours, theirs) = futures::try_join!(self.inventory(self.source), self.inventory(self.target))?;
             let copied: HashSet<_> = theirs.iter().filter(|it| is_marked(it, &id)).map(Item::id).collect();
             if let Some(lost) = ours.iter().find(|item| is_removable(item, &id) && !copied.contains(&item.id())) {
@@ -181,21 +188,21 @@ impl Transfer<'_> {
             }
             self.say("removing it from the source");
             self.source.remove(ours, |item| is_removable(item, &id)).await?;
-            self.enter(Stage::Starting).await?;
+            self.enter(MoveStage::Starting).await?;
         }
         self.say("starting it in the target");
         // The cluster may once have left the target.
         self.drop_record(self.target).await?;
         self.resume(self.target).await?;
         match self.record.cluster {
-            Some(_) => self.enter(Stage::Moved).await,
+            Some(_) => self.enter(MoveStage::Moved).await,
             None => self.drop_record(self.source).await,
         }
     }
 
     /// The part of `Undoing` that needs no target.
     pub async fn resume_source(&mut self) -> Result<()> {
-        self.enter(Stage::Undoing).await?;
+        self.enter(MoveStage::Undoing).await?;
         self.say("rolling back, and resuming it in the source");
         self.resume(self.source).await?;
         let handover = format!("{HANDOVER_PREFIX}{}", self.record.id);
@@ -206,7 +213,7 @@ impl Transfer<'_> {
     pub async fn roll_back(&mut self) -> Result<()> {
         let id = self.record.id.clone();
         if self.record.has_left() {
-            self.enter(Stage::Returning).await?;
+            self.enter(MoveStage::Returning).await?;
             self.say("restoring it in the source");
             let half_removed = |item: &Item| is_removable(item, &id) && item.object.is_moving_out();
             self.source.remove(self.inventory(self.source).await?, half_removed).await?;

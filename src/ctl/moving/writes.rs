@@ -1,6 +1,6 @@
-//! What a move does to one side. Each step can be repeated, and finds its objects by the move's mark on them.
+//! What a move does in one management cluster. Each step can be repeated, and finds its objects by the move's annotation.
 //!
-//! The mark is the move's id on an object that the move may remove from this side, and `<id>/shared` on one that it
+//! Its value is the move's ID on an object that the move may delete here, and `<id>/shared` on one that it
 //! may not.
 
 use std::{
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use super::{
     item::{Item, waves},
-    side::{AT_ONCE, Side, ensure_namespace},
+    management_cluster::{AT_ONCE, ManagementCluster, ensure_namespace},
 };
 use crate::{
     api::{Object, names},
@@ -46,7 +46,7 @@ pub fn annotate(key: &str, value: Option<&str>) -> Value {
     json!({"metadata": {"annotations": {key: value}}})
 }
 
-/// Outlasts a hiccup. That includes a refusal, since webhooks judge from caches that lag behind our last write.
+/// Retries a failure for a while, also a denial, since webhooks decide from caches that lag behind our last write.
 async fn patiently<T>(request: impl AsyncFn() -> kube::Result<T>) -> kube::Result<T> {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
     for _ in 0..6 {
@@ -62,7 +62,7 @@ pub async fn each<I, T>(items: impl IntoIterator<Item = I>, work: impl AsyncFn(I
     stream::iter(items).map(|item| work(item)).buffered(AT_ONCE).try_collect().await
 }
 
-impl Side<'_> {
+impl ManagementCluster<'_> {
     /// Patches this very object, and no later one of its name. `None` if it is gone.
     pub async fn patch(&self, item: &Item, patch: Value) -> Result<Option<Item>> {
         self.update(item, |_| Some(patch.clone()), false).await
@@ -75,7 +75,7 @@ impl Side<'_> {
 
     async fn update(&self, item: &Item, change: impl Fn(&Item) -> Option<Value>, exact: bool) -> Result<Option<Item>> {
         let (api, mut current) = (self.api_for(item), item.clone());
-        let purpose = format!("change {item} in the {}", self.role);
+        let step = format!("change {item} in the {}", self.role);
         let params = PatchParams { field_manager: Some("byohctl".into()), ..PatchParams::default() };
         loop {
             let Some(mut patch) = change(&current) else { return Ok(Some(current)) };
@@ -86,16 +86,16 @@ impl Side<'_> {
             match patiently(async || api.patch(item.name(), &params, &Patch::Merge(&patch)).await).await {
                 Err(error) if error.is_not_found() => return Ok(None),
                 Err(error) if error.is_conflict() => {}
-                patched => return Ok(Some(Item::new(&item.kind, patched.to(purpose)?))),
+                patched => return Ok(Some(Item::new(&item.kind, patched.to(step)?))),
             }
-            match api.get_opt(item.name()).await.to(&purpose)?.map(|object| Item::new(&item.kind, object)) {
+            match api.get_opt(item.name()).await.to(&step)?.map(|object| Item::new(&item.kind, object)) {
                 Some(now) if now.uid() == item.uid() => current = now,
                 _ => return Ok(None),
             }
         }
     }
 
-    /// Creates the other side's objects here, owners first.
+    /// Creates the other management cluster's objects here, owners first.
     pub async fn place(&self, items: &[Item], id: &str, on_difference: OnDifference) -> Result<()> {
         for namespace in items.iter().map(|item| item.object.ns()).collect::<HashSet<_>>() {
             ensure_namespace(self.session, namespace).await?;
@@ -122,16 +122,16 @@ impl Side<'_> {
         id: &str,
         on_difference: OnDifference,
     ) -> Result<String> {
-        let purpose = format!("create {item} in the {}", self.role);
+        let step = format!("create {item} in the {}", self.role);
         let copy = copy_of(item, owners.clone(), id);
         let (object, is_new) = match patiently(async || self.create(item, &copy).await).await {
             Err(error) if error.is_conflict() => (self.api_for(item).get(item.name()).await, false),
             created => (created, true),
         };
-        let here = Item::new(&item.kind, object.to(&purpose)?);
+        let here = Item::new(&item.kind, object.to(&step)?);
         let change = |here: &Item| {
             if is_new || is_removable(here, id) {
-                // Controllers that apply on the server's side drop a field only if they are on record as its author.
+                // With server-side apply a controller removes a field only if managedFields shows it as the owner.
                 let authors = item.object.metadata.managed_fields.iter().flatten();
                 let authors: Vec<_> = authors.filter(|author| author.subresource.is_none()).collect();
                 return json!({"metadata": {"managedFields": authors}});
@@ -151,7 +151,7 @@ impl Side<'_> {
         }
         match self.rewrite(&here, |here| Some(change(here))).await? {
             Some(_) => Ok(here.uid().into()),
-            None => bail!("cannot {purpose}: something deleted it at once"),
+            None => bail!("cannot {step}: something deleted it at once"),
         }
     }
 
@@ -197,7 +197,7 @@ impl Side<'_> {
         Ok(())
     }
 
-    /// Takes the move's marks off, and with them its pause of free hosts.
+    /// Removes the move's annotations, and unpauses the free hosts.
     pub async fn unmark(&self, inventory: &[Item], id: &str) -> Result<()> {
         let is_paused = |item: &Item| item.object.annotation(names::PAUSED) == Some(&pause_note(id));
         let unmark = async |item: &Item| {

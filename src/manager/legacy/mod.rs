@@ -1,39 +1,96 @@
-//! Taking over from v0.5.0: adopting its hosts and machines, driving its agents, and closing what it left open.
+//! Support for the hosts and machines of v0.5.0, the Go provider.
+//!
+//! The public items of this file are the whole interface: each is one call in a controller, a watch handler or a
+//! webhook, and does nothing where no object of v0.5.0 is involved. To drop the support, delete this directory,
+//! `api/legacy`, and those calls.
 
-pub mod enrolment;
-pub mod grants;
-mod inherit;
-pub mod links;
-pub mod orders;
+mod admission;
+mod adopt;
+mod csr;
+mod grants;
+mod index;
+mod status;
 
-pub use inherit::{Inheritance, inherit};
-use jiff::Timestamp;
+use kube::Client;
 
-use super::{context::Context, host::metadata, machine::new_claim_id, queue::Key};
+use self::index::LegacyIndex;
+pub use self::{
+    admission::{changes_claim_to_adopt, validate_host, validate_host_status},
+    adopt::{PickRecovery, is_about_to_pick},
+    csr::{approval, is_finished_request, is_from_go_agent, name_conflict, record_identity},
+    status::{missing_installer, update_status},
+};
+use super::runtime::{CachedApi, Events, ObjectKey, Result};
 use crate::api::{
-    Object,
-    host::{ByoHost, Claim},
-    legacy::adoption,
+    core::{Cluster, Machine, WatchFilter},
+    host::ByoHost,
+    identity::{HostUser, Subject},
+    machine::ByoMachine,
 };
 
-/// Turns v0.5.0's record on a host into an identity and a claim. The claim's machine picks it afterwards.
-pub async fn adopt(ctx: &Context, host: &mut ByoHost) -> kube::Result<()> {
-    if !host.awaits_adoption() {
-        return Ok(());
+pub struct Legacy {
+    client: Client,
+    hosts: CachedApi<ByoHost>,
+    byo_machines: CachedApi<ByoMachine>,
+    events: Events,
+    watch_filter: WatchFilter,
+    /// `--enroll-legacy-agents`.
+    enrolls_go_agents: bool,
+    index: LegacyIndex,
+}
+
+impl Legacy {
+    pub fn new(
+        client: Client,
+        hosts: CachedApi<ByoHost>,
+        byo_machines: CachedApi<ByoMachine>,
+        events: Events,
+        watch_filter: WatchFilter,
+        enrolls_go_agents: bool,
+    ) -> Self {
+        Self { client, hosts, byo_machines, events, watch_filter, enrolls_go_agents, index: LegacyIndex::default() }
     }
-    let node_of = ctx.legacy.pickless_node_of(&Key::of(host));
-    let mut adopted = adoption::adopted(host, node_of.as_deref(), new_claim_id(), Timestamp::now());
-    // A return to v0.5.0 drops our fields only from the objects that it writes, so the machine may still have its pick.
-    let namespace = adopted.machine_namespace().to_owned();
-    if let Some(Claim { holder, .. }) = &mut adopted.spec.claim
-        && let Some(byo) = ctx.caches.byo_machines.get(&Key::new(&namespace, &holder.byo_machine))
-        && let Some(pick) =
-            byo.spec.pick.as_ref().filter(|it| it.host == host.name() && byo.host_namespace() == host.ns())
-    {
-        holder.id = pick.claim_id.clone();
-        holder.machine = byo.core_owner("Machine").unwrap_or(byo.name()).into();
+
+    /// Writes `spec.identity` and `spec.claim` to a ByoHost as v0.5.0 left it. Returns it if it did.
+    pub async fn adopt_host(&self, host: &ByoHost) -> Result<Option<ByoHost>> {
+        adopt::adopt_host(self, host).await
     }
-    *host = ctx.update(host, &metadata::derived(&adopted)).await?;
-    ctx.events.normal(host, "HostAdopted", "Taken over from v0.5.0");
-    Ok(())
+
+    /// Writes `spec.pick` to a ByoMachine that has a host from v0.5.0.
+    pub async fn recover_pick(
+        &self,
+        byo_machine: &ByoMachine,
+        machine: Option<&Machine>,
+        cluster: Option<&Cluster>,
+    ) -> Result<PickRecovery> {
+        adopt::recover_pick(self, byo_machine, machine, cluster).await
+    }
+
+    /// Why a request for a Go agent's certificate must be denied, even if an operator has approved it.
+    pub async fn denial(&self, user: &HostUser, subject: Subject, host: Option<&ByoHost>) -> Result<Option<String>> {
+        match subject {
+            Subject::Agent => Ok(None),
+            Subject::GoAgent => csr::denial(self, user, host).await,
+        }
+    }
+
+    /// Empties v0.5.0's ClusterRoles once no host needs them. `is_cached` says whether a RoleBinding is in the cache.
+    pub async fn revoke_cluster_roles(&self, is_cached: impl Fn(&ObjectKey) -> bool) {
+        grants::revoke(&self.client, is_cached).await;
+    }
+
+    /// For the watch on ByoHosts. Returns the ByoMachines to enqueue.
+    pub fn host_changed(&self, key: &ObjectKey, old: Option<&ByoHost>, new: Option<&ByoHost>) -> Vec<ObjectKey> {
+        self.index.host_changed(key, old, new)
+    }
+
+    /// For the watch on ByoMachines.
+    pub fn machine_changed(&self, key: &ObjectKey, old: Option<&ByoMachine>, new: Option<&ByoMachine>) {
+        self.index.machine_changed(key, old, new);
+    }
+
+    /// The ByoHosts that name this ByoMachine, although its `spec.pick` may not name them.
+    pub fn hosts_of(&self, byo_machine: &ObjectKey) -> Vec<ObjectKey> {
+        self.index.hosts_of(byo_machine)
+    }
 }

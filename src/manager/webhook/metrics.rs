@@ -7,7 +7,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::tls::Reloading;
+use super::tls::ReloadingCertificate;
 use crate::daemon::{Labels, register_reading};
 
 /// Up to the time after which the API server gives up.
@@ -26,13 +26,13 @@ pub struct Metrics {
 }
 
 /// One webhook's series, which a request need not look up.
-pub struct Meter {
+pub struct WebhookSeries {
     requests: [Counter; 3],
     duration: Histogram,
 }
 
 impl Metrics {
-    pub fn register(registry: &mut Registry, certificate: Arc<Reloading>) -> Self {
+    pub fn register(registry: &mut Registry, certificate: Arc<ReloadingCertificate>) -> Self {
         let metrics =
             Self { requests: Family::default(), durations: Family::new_with_constructor(|| Histogram::new(BUCKETS)) };
         let registry = registry.sub_registry_with_prefix("webhook");
@@ -47,14 +47,14 @@ impl Metrics {
         metrics
     }
 
-    pub fn of(&self, webhook: &'static str) -> Meter {
+    pub fn of(&self, webhook: &'static str) -> WebhookSeries {
         let requests = |result| self.requests.get_or_create_owned(&vec![("webhook", webhook), ("result", result)]);
         let duration = self.durations.get_or_create_owned(&vec![("webhook", webhook)]);
-        Meter { requests: ["allowed", "denied", "malformed"].map(requests), duration }
+        WebhookSeries { requests: ["allowed", "denied", "malformed"].map(requests), duration }
     }
 }
 
-impl Meter {
+impl WebhookSeries {
     pub fn answered(&self, outcome: Outcome, took: Duration) {
         self.requests[outcome as usize].inc();
         self.duration.observe(took.as_secs_f64());

@@ -1,12 +1,11 @@
 //! The admission webhooks' HTTPS server.
 
-mod go_agent;
-mod judge;
 mod metrics;
 mod rules;
 mod tls;
+mod validator;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{
@@ -32,17 +31,17 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    judge::Judge,
     metrics::{Metrics, Outcome},
-    rules::{Request, Ruling},
+    rules::Decision,
+    validator::Validator,
 };
-use super::flags::Flags;
+use super::runtime::admission::AdmissionRequest;
 use crate::{api::text::printable, daemon::ListenAddress};
 
 const PATH: &str = "/validate-infrastructure-cluster-x-k8s-io-v1beta1-";
 /// A review holds two objects, and the API server takes none over 3 MiB.
 const MAX_BODY: usize = 7 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Webhooks {
     stop: CancellationToken,
@@ -53,22 +52,22 @@ impl Webhooks {
     /// Answers the requests that have come in, and takes no more.
     pub async fn stop(self) {
         self.stop.cancel();
-        let _ = timeout(PATIENCE, self.task).await;
+        let _ = timeout(TIMEOUT, self.task).await;
     }
 }
 
-pub async fn start(client: Client, flags: &Flags, registry: &mut Registry) -> anyhow::Result<Webhooks> {
-    let (config, certificate) = tls::config(&flags.webhook_cert_dir)?;
+pub async fn start(client: Client, port: u16, cert_dir: &Path, registry: &mut Registry) -> anyhow::Result<Webhooks> {
+    let (config, certificate) = tls::config(cert_dir)?;
     let acceptor = TlsAcceptor::from(Arc::new(config));
     let metrics = Metrics::register(registry, certificate);
-    let cannot_listen = || format!("cannot listen on port {}; choose another with --webhook-port", flags.webhook_port);
-    let listener = ListenAddress::Everywhere(flags.webhook_port).bind().await.with_context(cannot_listen)?;
+    let cannot_listen = || format!("cannot listen on port {port}; choose another with --webhook-port");
+    let listener = ListenAddress::Everywhere(port).bind().await.with_context(cannot_listen)?;
     let routes = Router::new()
-        .merge(validate("byohost", rules::host, &metrics))
-        .merge(validate("byohost-status", rules::host_status, &metrics))
-        .merge(validate("bootstrapkubeconfig", rules::bootstrap_kubeconfig, &metrics))
+        .merge(route("byohost", rules::host, &metrics))
+        .merge(route("byohost-status", rules::host_status, &metrics))
+        .merge(route("bootstrapkubeconfig", rules::bootstrap_kubeconfig, &metrics))
         .layer(DefaultBodyLimit::max(MAX_BODY))
-        .with_state(Arc::new(Judge::new(client)));
+        .with_state(Arc::new(Validator::new(client)));
     let stop = CancellationToken::new();
     let task = tokio::spawn(accept(listener.with_context(cannot_listen)?, acceptor, routes, stop.clone()));
     Ok(Webhooks { stop, task })
@@ -91,7 +90,7 @@ async fn accept(listener: TcpListener, acceptor: TlsAcceptor, routes: Router, st
 
 async fn serve(stream: TcpStream, acceptor: TlsAcceptor, routes: Router, stop: CancellationToken) {
     let _ = stream.set_nodelay(true);
-    let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await else { return };
+    let Ok(Ok(stream)) = timeout(TIMEOUT, acceptor.accept(stream)).await else { return };
     let connection = http1::Builder::new().serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
     let mut connection = std::pin::pin!(connection);
     if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
@@ -100,26 +99,26 @@ async fn serve(stream: TcpStream, acceptor: TlsAcceptor, routes: Router, stop: C
     }
 }
 
-fn validate(name: &'static str, rule: fn(&Request) -> Ruling, metrics: &Metrics) -> Router<Arc<Judge>> {
-    let meter = Arc::new(metrics.of(name));
-    let handler = move |State(judge): State<Arc<Judge>>, request: axum::extract::Request| async move {
+fn route(name: &'static str, rule: fn(&AdmissionRequest) -> Decision, metrics: &Metrics) -> Router<Arc<Validator>> {
+    let series = Arc::new(metrics.of(name));
+    let handler = move |State(validator): State<Arc<Validator>>, request: axum::extract::Request| async move {
         let started = Instant::now();
         // A client that stops halfway must not keep its buffer for ever.
-        let (outcome, response) = match timeout(PATIENCE, Bytes::from_request(request, &())).await {
-            Ok(Ok(body)) => review(&judge, rule, &body).await,
+        let (outcome, response) = match timeout(TIMEOUT, Bytes::from_request(request, &())).await {
+            Ok(Ok(body)) => review(&validator, rule, &body).await,
             Ok(Err(rejection)) => (Outcome::Malformed, rejection.into_response()),
             Err(_) => (Outcome::Malformed, StatusCode::REQUEST_TIMEOUT.into_response()),
         };
-        meter.answered(outcome, started.elapsed());
+        series.answered(outcome, started.elapsed());
         response
     };
     Router::new().route(&format!("{PATH}{name}"), post(handler))
 }
 
-async fn review(judge: &Judge, rule: fn(&Request) -> Ruling, body: &[u8]) -> (Outcome, Response) {
+async fn review(validator: &Validator, rule: fn(&AdmissionRequest) -> Decision, body: &[u8]) -> (Outcome, Response) {
     #[derive(Deserialize)]
     struct Review {
-        request: Request,
+        request: AdmissionRequest,
     }
     let request = match serde_json::from_slice(body) {
         Ok(Review { request }) => request,
@@ -128,7 +127,7 @@ async fn review(judge: &Judge, rule: fn(&Request) -> Ruling, body: &[u8]) -> (Ou
             return (Outcome::Malformed, (StatusCode::BAD_REQUEST, complaint).into_response());
         }
     };
-    let (outcome, response) = match judge.settle(&request, rule(&request)).await {
+    let (outcome, response) = match validator.validate(&request, rule(&request)).await {
         Ok(()) => (Outcome::Allowed, json!({"uid": request.uid, "allowed": true})),
         Err(why) => {
             let status = json!({"code": 403, "message": printable(&why)});

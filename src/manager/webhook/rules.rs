@@ -1,99 +1,72 @@
-//! What admission asks of a request, decided from the request alone.
+//! The admission rules, as pure functions of the request.
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::authentication::v1::UserInfo;
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
-
-use super::go_agent;
 use crate::{
-    api::{Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP, legacy, names},
-    client::without_managed_fields,
+    api::{Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP},
+    manager::{legacy, runtime::admission::AdmissionRequest},
 };
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Request {
-    pub uid: String,
-    pub namespace: String,
-    pub user_info: UserInfo,
-    #[serde(deserialize_with = "without_managed_fields")]
-    pub(super) object: Value,
-    #[serde(deserialize_with = "without_managed_fields")]
-    pub(super) old_object: Value,
-}
-
 #[derive(Debug, PartialEq)]
-pub enum Ruling {
+pub enum Decision {
     Allow,
     Deny(String),
     /// Allowed if the user may read the Secrets of these namespaces.
-    NeedsSecretsOf(BTreeSet<String>),
+    AllowIfMayReadSecrets(BTreeSet<String>),
     /// Allowed unless the host's claim is held by a ByoMachine that is not being deleted.
-    UnlessHeld(Box<ByoHost>),
+    AllowUnlessHeld(Box<ByoHost>),
 }
 
-impl Request {
-    fn is_from(&self, group: &str) -> bool {
-        self.user_info.groups.iter().flatten().any(|member| member == group)
-    }
-
-    /// The object before and after; a create has no before, and a delete no after.
-    pub(super) fn objects<K: DeserializeOwned>(&self) -> Result<(Option<K>, Option<K>), String> {
-        let new = Option::deserialize(&self.object).map_err(|error| format!("the object is malformed: {error}"))?;
-        // What is stored already must stay correctable and deletable.
-        Ok((Option::deserialize(&self.old_object).unwrap_or(None), new))
+impl From<Result<(), String>> for Decision {
+    fn from(checked: Result<(), String>) -> Self {
+        checked.map_or_else(Self::Deny, |()| Self::Allow)
     }
 }
 
-pub fn host(request: &Request) -> Ruling {
-    if request.is_from(legacy::GROUP) {
-        return go_agent::host(request).map_or_else(Ruling::Deny, |()| Ruling::Allow);
+pub fn host(request: &AdmissionRequest) -> Decision {
+    if let Some(checked) = legacy::validate_host(request) {
+        return checked.into();
     }
     let (old, new) = match request.objects::<ByoHost>() {
-        Err(fault) => return Ruling::Deny(fault),
+        Err(fault) => return Decision::Deny(fault),
         Ok((Some(old), None)) if old.spec.claim.is_some() && !old.is_moving_out() => {
-            return Ruling::UnlessHeld(Box::new(old));
+            return Decision::AllowUnlessHeld(Box::new(old));
         }
-        Ok((_, None)) => return Ruling::Allow,
+        Ok((_, None)) => return Decision::Allow,
         Ok((old, Some(new))) => (old.unwrap_or_default(), new),
     };
-    // v0.5.0's claim label becomes an identity and a claim.
-    let record =
-        |host: &ByoHost| host.label(names::BYOMACHINE_NAME).filter(|_| host.awaits_adoption()).map(str::to_owned);
-    let same_record = record(&new).is_none() || record(&old) == record(&new);
+    let changes_claim = legacy::changes_claim_to_adopt(&old, &new);
     let (old, new) = (old.spec, new.spec);
     // Each of these decides which Secrets a key can read, or what runs as root on a host that has read them.
-    let harmless = same_record
+    let harmless = !changes_claim
         && old.claim == new.claim
         && old.identity == new.identity
         && old.bootstrap_secret == new.bootstrap_secret
         && old.installation_secret == new.installation_secret
         && old.uninstallation_script == new.uninstallation_script;
     if harmless {
-        return Ruling::Allow;
+        return Decision::Allow;
     }
     let secrets = new.bootstrap_secret.iter().chain(&new.installation_secret);
     let namespaces = secrets.map(|secret| secret.namespace_or(&request.namespace)).chain([request.namespace.as_str()]);
     let of_machine = new.claim.iter().map(|claim| claim.machine_namespace.as_str()).filter(|it| !it.is_empty());
-    Ruling::NeedsSecretsOf(namespaces.chain(of_machine).map(str::to_owned).collect())
+    Decision::AllowIfMayReadSecrets(namespaces.chain(of_machine).map(str::to_owned).collect())
 }
 
 /// RBAC cannot give a host just a part of its status.
-pub fn host_status(request: &Request) -> Ruling {
-    if request.is_from(legacy::GROUP) {
-        return go_agent::host_status(request).map_or_else(Ruling::Deny, |()| Ruling::Allow);
+pub fn host_status(request: &AdmissionRequest) -> Decision {
+    if let Some(checked) = legacy::validate_host_status(request) {
+        return checked.into();
     }
-    let is_agent = request.is_from(AGENT_GROUP);
+    let is_agent = request.is_from_group(AGENT_GROUP);
     let changes = |field: &&str| request.old_object["status"][*field] != request.object["status"][*field];
     match ["phase", "conditions", "machineRef"].into_iter().find(changes).filter(|_| is_agent) {
-        Some(field) => Ruling::Deny(format!("status.{field} is the manager's, and a host may not change it")),
-        None => Ruling::Allow,
+        Some(field) => Decision::Deny(format!("status.{field} is the manager's, and a host may not change it")),
+        None => Decision::Allow,
     }
 }
 
-pub fn bootstrap_kubeconfig(request: &Request) -> Ruling {
+pub fn bootstrap_kubeconfig(request: &AdmissionRequest) -> Decision {
     let checked = request.objects::<BootstrapKubeconfig>().and_then(|objects| match objects {
         // An object that an earlier release admitted must stay deletable, which takes a change of finalizers.
         (Some(old), Some(new)) if old.spec == new.spec => Ok(()),
@@ -106,45 +79,53 @@ pub fn bootstrap_kubeconfig(request: &Request) -> Ruling {
         (_, Some(new)) => new.spec.check(),
         (_, None) => Ok(()),
     });
-    checked.map_or_else(Ruling::Deny, |()| Ruling::Allow)
+    checked.into()
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
-    use serde_json::json;
+    use serde::Deserialize;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::api::names;
 
-    fn ruling(old: Value, new: Value) -> Ruling {
-        host(&Request { namespace: "pool".into(), old_object: old, object: new, ..Request::default() })
+    fn decision(old: Value, new: Value) -> Decision {
+        host(&AdmissionRequest {
+            namespace: "pool".into(),
+            old_object: old,
+            object: new,
+            ..AdmissionRequest::default()
+        })
     }
 
     #[test]
     fn only_what_leads_to_secrets_is_guarded() {
         let claim = json!({"id": "abcdef", "byoMachine": "m", "machine": "m", "cluster": "c"});
-        let needs =
-            |namespaces: &[&str]| Ruling::NeedsSecretsOf(namespaces.iter().map(|name| (*name).into()).collect());
-        assert_eq!(ruling(Value::Null, json!({"metadata": {"labels": {"a": "b"}}})), Ruling::Allow);
+        let needs = |namespaces: &[&str]| {
+            Decision::AllowIfMayReadSecrets(namespaces.iter().map(|name| (*name).into()).collect())
+        };
+        assert_eq!(decision(Value::Null, json!({"metadata": {"labels": {"a": "b"}}})), Decision::Allow);
         assert_eq!(
-            ruling(json!({"spec": {"claim": claim}}), json!({"spec": {"claim": claim, "unschedulable": true}})),
-            Ruling::Allow
+            decision(json!({"spec": {"claim": claim}}), json!({"spec": {"claim": claim, "unschedulable": true}})),
+            Decision::Allow
         );
-        assert_eq!(ruling(Value::Null, json!({"spec": {"claim": claim}})), needs(&["pool"]));
-        assert_eq!(ruling(json!({"spec": {"identity": {"keyFingerprint": "a"}}}), json!({})), needs(&["pool"]));
+        assert_eq!(decision(Value::Null, json!({"spec": {"claim": claim}})), needs(&["pool"]));
+        assert_eq!(decision(json!({"spec": {"identity": {"keyFingerprint": "a"}}}), json!({})), needs(&["pool"]));
         let labelled = json!({"metadata": {"labels": {names::BYOMACHINE_NAME: "pool.m"}}});
-        assert_eq!(ruling(Value::Null, labelled.clone()), needs(&["pool"]));
-        assert_eq!(ruling(labelled.clone(), labelled), Ruling::Allow);
+        assert_eq!(decision(Value::Null, labelled.clone()), needs(&["pool"]));
+        assert_eq!(decision(labelled.clone(), labelled), Decision::Allow);
         let elsewhere = json!({"spec": {"bootstrapSecret": {"namespace": "kube-system", "name": "a"}}});
-        assert_eq!(ruling(json!({}), elsewhere), needs(&["kube-system", "pool"]));
+        assert_eq!(decision(json!({}), elsewhere), needs(&["kube-system", "pool"]));
 
-        assert!(matches!(ruling(json!({"spec": {"claim": claim}}), Value::Null), Ruling::UnlessHeld(_)));
+        assert!(matches!(decision(json!({"spec": {"claim": claim}}), Value::Null), Decision::AllowUnlessHeld(_)));
         let moving = json!({"metadata": {"annotations": {names::DELETE_FOR_MOVE: ""}}, "spec": {"claim": claim}});
-        assert_eq!(ruling(moving, Value::Null), Ruling::Allow);
+        assert_eq!(decision(moving, Value::Null), Decision::Allow);
 
         let malformed = json!({"spec": {"claim": 7}});
-        assert_eq!(ruling(malformed.clone(), Value::Null), Ruling::Allow);
-        assert_eq!(ruling(malformed, json!({"spec": {"claim": claim}})), needs(&["pool"]));
+        assert_eq!(decision(malformed.clone(), Value::Null), Decision::Allow);
+        assert_eq!(decision(malformed, json!({"spec": {"claim": claim}})), needs(&["pool"]));
     }
 
     fn any_json() -> impl Strategy<Value = Value> {
@@ -168,12 +149,12 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn any_object_gets_a_ruling_and_a_malformed_one_a_denial(old_object in any_json(), object in any_json()) {
+        fn any_object_gets_a_decision_and_a_malformed_one_a_denial(old_object in any_json(), object in any_json()) {
             let malformed = Option::<ByoHost>::deserialize(&object).is_err();
-            let request = Request { old_object, object, ..Request::default() };
-            prop_assert!(!malformed || matches!(host(&request), Ruling::Deny(_)));
-            prop_assert_eq!(host_status(&request), Ruling::Allow);
-            prop_assert!(matches!(bootstrap_kubeconfig(&request), Ruling::Allow | Ruling::Deny(_)));
+            let request = AdmissionRequest { old_object, object, ..AdmissionRequest::default() };
+            prop_assert!(!malformed || matches!(host(&request), Decision::Deny(_)));
+            prop_assert_eq!(host_status(&request), Decision::Allow);
+            prop_assert!(matches!(bootstrap_kubeconfig(&request), Decision::Allow | Decision::Deny(_)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What is kept of a Node, and how a host's Node is recognised.
+//! The fields that are cached of a Node, and how a host's Node is recognized.
 
 use std::collections::BTreeMap;
 
@@ -57,14 +57,14 @@ impl From<NodeObject> for Node {
     }
 }
 
-/// What a host's Node is recognised by.
-pub struct HostSigns {
+/// Recognizes a host's Node by its providerID or, before it has one, by its name, machine ID and addresses.
+pub struct NodeMatcher {
     name: String,
     machine_id: String,
     addresses: Vec<String>,
 }
 
-impl HostSigns {
+impl NodeMatcher {
     pub fn of(host: &ByoHost) -> Self {
         Self {
             name: host.name().into(),
@@ -77,13 +77,17 @@ impl HostSigns {
         names::host_of_provider_id(&node.provider_id).map_or_else(|| self.resembles(node), |host| host == self.name)
     }
 
-    /// By all but the Node's providerID.
+    /// Whether the Node would match if it had no providerID.
     pub(super) fn resembles(&self, node: &Node) -> bool {
         let known = !self.machine_id.is_empty() && !node.machine_id.is_empty();
         let same_machine = known.then(|| self.machine_id == node.machine_id);
-        // Cloned machines share their id, so under another name an address must agree as well.
-        let shares_address = node.addresses.iter().any(|address| self.addresses.contains(address));
-        if node.name == self.name { same_machine != Some(false) } else { same_machine == Some(true) && shares_address }
+        // Cloned machines share their machine ID, so under another name an address must agree as well.
+        let shares_address = || node.addresses.iter().any(|address| self.addresses.contains(address));
+        if node.name == self.name {
+            same_machine != Some(false)
+        } else {
+            same_machine == Some(true) && shares_address()
+        }
     }
 }
 
@@ -93,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_hosts_node_is_told_from_its_clones_and_namesakes() {
-        let signs = HostSigns { name: "h".into(), machine_id: "id".into(), addresses: vec!["192.0.2.1".into()] };
+        let matcher = NodeMatcher { name: "h".into(), machine_id: "id".into(), addresses: vec!["192.0.2.1".into()] };
         let cases = [
             ("h", "", "", "", true),
             ("h", "", "other", "192.0.2.1", false),
@@ -106,7 +110,7 @@ mod tests {
         for (name, provider_id, machine_id, address, expected) in cases {
             let (name, provider_id, machine_id) = (name.into(), provider_id.into(), machine_id.into());
             let node = Node { name, provider_id, machine_id, addresses: vec![address.into()], ..Node::default() };
-            assert_eq!(signs.matches(&node), expected, "{node:?}");
+            assert_eq!(matcher.matches(&node), expected, "{node:?}");
         }
     }
 }

@@ -167,7 +167,7 @@ async fn the_promises_hold_under_faults() -> Result<()> {
     let (managers, random) = ([management.manager(), &rival], fastrand::Rng::with_seed(seed));
     let mut fleet = Fleet { site, hosts, managers, manager_flag, proxy, random, cut_off: Vec::new(), sizes: [0; 2] };
     try_join_all(CLUSTERS.map(|name| fleet.add_cluster(name))).await?;
-    let (began, mut tally) = (Instant::now(), std::collections::BTreeMap::<_, u64>::new());
+    let (began, mut diagnosis) = (Instant::now(), std::collections::BTreeMap::<_, u64>::new());
     let most = fleet.hosts.len() / 2;
     for count in 0..faults {
         if count % 8 == 0 {
@@ -175,7 +175,7 @@ async fn the_promises_hold_under_faults() -> Result<()> {
             fleet.scale((count / 8 % 2).try_into()?, size).await?;
         }
         let kind = fleet.fault(count % 100 == 20).await.with_context(|| format!("fault {count} of seed {seed}"))?;
-        *tally.entry(kind).or_default() += 1;
+        *diagnosis.entry(kind).or_default() += 1;
         watcher.check()?;
         if count % 10 == 0 {
             watcher.check_disks(&fleet.hosts).await?;
@@ -193,7 +193,7 @@ async fn the_promises_hold_under_faults() -> Result<()> {
     let nodes = watcher.check_disks(&fleet.hosts).await?;
     let claims = watcher.check()?;
     eprintln!(
-        "seed {seed}: {tally:?} in {} s; {claims} claims, {nodes} nodes made and reset",
+        "seed {seed}: {diagnosis:?} in {} s; {claims} claims, {nodes} nodes made and reset",
         began.elapsed().as_secs()
     );
     ensure!(nodes > 0, "no machine got as far as a node");

@@ -10,7 +10,7 @@ tests![a_new_key_is_shown_and_never_guessed];
 
 /// Starts another host of the same name, and returns it with the fingerprint that its agent logs.
 async fn namesake(site: &Site<'_>, name: &str) -> Result<(Member, String)> {
-    let host = site.enrol(StandInHost::boot(name).await?, &[SKIP]).await?;
+    let host = site.enroll(StandInHost::boot(name).await?, &[SKIP]).await?;
     let key = eventually("host list says that the key waits", async || {
         let (log, remarks) = (host.agent().log(), host_command(site, &["list"]).await?.stderr);
         let key = log.split(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64).context(log.clone())?;

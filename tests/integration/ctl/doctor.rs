@@ -13,7 +13,7 @@ use crate::shared;
 tests![
     a_sound_installation_passes,
     what_the_user_may_not_see_is_not_checked,
-    a_cluster_that_cannot_enrol_hosts_is_found_out,
+    a_cluster_that_cannot_enroll_hosts_is_found_out,
     each_missing_part_of_the_installation_is_named,
 ];
 
@@ -70,7 +70,7 @@ async fn what_the_user_may_not_see_is_not_checked() -> Result<()> {
     ends(management.byohctl(&["doctor", &flag]).await?, 0, "not everything could be checked").map(drop)
 }
 
-async fn a_cluster_that_cannot_enrol_hosts_is_found_out() -> Result<()> {
+async fn a_cluster_that_cannot_enroll_hosts_is_found_out() -> Result<()> {
     let management = Management::start(Options {
         kube_apiserver_args: vec!["--enable-bootstrap-token-auth=false".into()],
         kube_controller_manager_args: vec!["--cluster-signing-cert-file=".into(), "--cluster-signing-key-file=".into()],

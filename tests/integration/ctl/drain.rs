@@ -1,7 +1,7 @@
 //! `host drain` and `host remove`, with Cluster API at work.
 
 use anyhow::{Result, ensure};
-use byoh_lab::{Management, Options, api, apply, eventually};
+use byoh_lab::{api, apply, eventually};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
@@ -109,7 +109,7 @@ async fn the_control_plane_keeps_its_quorum() -> Result<()> {
     let a = control_plane(&site, "a").await?;
     ends(drain(&[&a.name]).await?, 3, "no control plane")?;
     let (b, c) = (control_plane(&site, "b").await?, control_plane(&site, "c").await?);
-    ends(drain(&[&a.name, &b.name]).await?, 3, "(a would go, b would go, c stays)")?;
+    ends(drain(&[&a.name, &b.name]).await?, 3, "(a would be removed, b would be removed, c stays)")?;
 
     set_ready(&site, &c, "False").await?;
     until_health(&site, "c", "False").await?;
@@ -128,8 +128,7 @@ async fn a_stuck_drain_says_why_and_can_be_forced() -> Result<()> {
 }
 
 async fn a_stuck_drain_says_why_and_can_be_forced_with_the_old_core() -> Result<()> {
-    let management = Management::start(Options { old_core: true, ..Options::default() }).await?;
-    force_a_stuck_drain(Site::on(&management, "stuck").await?).await
+    force_a_stuck_drain(Site::on(crate::shared_with_old_core().await?, "stuck").await?).await
 }
 
 async fn force_a_stuck_drain(site: Site<'_>) -> Result<()> {
@@ -188,9 +187,7 @@ async fn an_interrupted_drain_resumes_and_reports_a_quarantine() -> Result<()> {
 }
 
 async fn remove_resets_a_live_host_and_does_not_wait_for_a_dead_one() -> Result<()> {
-    let manager_args = vec!["--host-offline-after=15s".into(), "--release-timeout=24h".into()];
-    let management = Management::start(Options { manager_args, ..Options::default() }).await?;
-    let site = Site::on(&management, "remove").await?;
+    let site = Site::on(crate::second().await?, "remove").await?;
     let (live, dead) = (site.node("live").await?, site.node("dead").await?);
     dead.agent().kill().await?;
 

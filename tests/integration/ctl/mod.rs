@@ -22,7 +22,7 @@ use tokio::{
 
 use crate::support::{OURS, Site};
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 pub fn tests() -> Vec<Trial> {
     [approve::tests, doctor::tests, drain::tests, list::tests, release::tests, token::tests, usage::tests]
@@ -46,16 +46,16 @@ fn host_command(site: &Site, args: &[&str]) -> Run {
 
 /// A program that finds `byohctl` and an administrator's kubeconfig.
 fn command(management: &Management, program: &str) -> Result<Command> {
-    let folder = binary("byohctl")?.parent().context("byohctl has no folder")?.display().to_string();
+    let directory = binary("byohctl")?.parent().context("byohctl has no directory")?.display().to_string();
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", format!("{folder}:/usr/bin:/bin")).env("KUBECONFIG", management.kubeconfig());
+    command.env_clear().env("PATH", format!("{directory}:/usr/bin:/bin")).env("KUBECONFIG", management.kubeconfig());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     Ok(command)
 }
 
 async fn bash(management: &Management, script: &str) -> Result<Output> {
     let run = command(management, "bash")?.args(["-o", "pipefail", "-c", script]).output();
-    let std::process::Output { status, stdout, stderr } = timeout(PATIENCE, run).await.context(script.to_owned())??;
+    let std::process::Output { status, stdout, stderr } = timeout(TIMEOUT, run).await.context(script.to_owned())??;
     Ok(Output { status, stdout: String::from_utf8(stdout)?, stderr: String::from_utf8(stderr)? })
 }
 
@@ -72,7 +72,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     /// The next line that contains `part`.
     async fn until(&mut self, part: &str) -> Result<String> {
         let mut seen = String::new();
-        while let Ok(Ok(Some(line))) = timeout(PATIENCE, self.0.next_line()).await {
+        while let Ok(Ok(Some(line))) = timeout(TIMEOUT, self.0.next_line()).await {
             if line.contains(part) {
                 return Ok(line);
             }
@@ -91,7 +91,7 @@ impl Background {
     }
 
     async fn exit_code(&mut self) -> Result<Option<i32>> {
-        Ok(timeout(PATIENCE, self.child.wait()).await??.code())
+        Ok(timeout(TIMEOUT, self.child.wait()).await??.code())
     }
 }
 

@@ -34,9 +34,9 @@ async fn every_command_has_examples_and_completions() -> Result<()> {
 }
 
 async fn it_runs_as_a_kubectl_plugin() -> Result<()> {
-    let folder = scratch(&unique("plugin"))?;
-    symlink(binary("byohctl")?, folder.join("kubectl-byoh"))?;
-    let help = shared().await?.kubectl(&["byoh", "host", "drain", "--help"]).env("PATH", folder).ok().await?;
+    let directory = scratch(&unique("plugin"))?;
+    symlink(binary("byohctl")?, directory.join("kubectl-byoh"))?;
+    let help = shared().await?.kubectl(&["byoh", "host", "drain", "--help"]).env("PATH", directory).ok().await?;
     assert!(help.contains("Usage: kubectl byoh host drain"), "{help}");
     Ok(())
 }
@@ -60,8 +60,8 @@ async fn a_wrong_command_line_is_named() -> Result<()> {
 
 async fn kubeconfigs_are_found_as_kubectl_finds_them() -> Result<()> {
     let management = shared().await?;
-    let folder = scratch(&unique("kubeconfigs"))?;
-    let path = |name: &str| folder.join(name).display().to_string();
+    let directory = scratch(&unique("kubeconfigs"))?;
+    let path = |name: &str| directory.join(name).display().to_string();
     let admin: Value = serde_saphyr::from_str(&fs::read_to_string(management.kubeconfig())?)?;
     let key = admin["users"][0]["user"]["client-key-data"].as_str().unwrap_or_default();
     let certificate = &admin["users"][0]["user"]["client-certificate-data"];

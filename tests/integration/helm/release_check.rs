@@ -17,11 +17,11 @@ const NO_CERT_MANAGER: &str = "--set=certManager.enabled=false";
 
 /// Today's chart with another ByoHost CRD.
 async fn earlier_chart(chart: &str) -> Result<PathBuf> {
-    let folder = scratch("earlier-chart")?;
-    tar::Archive::new(flate2::read::GzDecoder::new(fs::File::open(chart)?)).unpack(&folder)?;
-    let crd = folder.join("byoh/manifests/crds/byohosts.yaml");
+    let directory = scratch("earlier-chart")?;
+    tar::Archive::new(flate2::read::GzDecoder::new(fs::File::open(chart)?)).unpack(&directory)?;
+    let crd = directory.join("byoh/manifests/crds/byohosts.yaml");
     fs::write(&crd, fs::read_to_string(&crd)?.replace(NEW_COLUMN, OLD_COLUMN))?;
-    package_chart(&folder.join("byoh")).await
+    package_chart(&directory.join("byoh")).await
 }
 
 async fn install_upgrade_move_and_uninstall() -> Result<()> {

@@ -204,6 +204,6 @@ async fn the_built_in_installer_asks_for_the_new_agent() -> Result<()> {
     // By now it is known to need an installer.
     site.machine("next", spec, &cloud_config(&[JOIN])).await?;
     site.until_reason("ByoMachine", "next", "BYOHostsUnavailable", "upgrade the agent").await?;
-    let _host = site.enrol(site.boot("host").await?, &[SKIP]).await?;
+    let _host = site.enroll(site.boot("host").await?, &[SKIP]).await?;
     site.until_running("next").await.map(drop)
 }

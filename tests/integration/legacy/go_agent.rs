@@ -97,7 +97,7 @@ impl<'a> GoAgent<'a> {
     }
 
     /// Asks for a certificate with the site's token, and waits for the answer.
-    pub async fn enrol(site: &'a Site<'a>, name: &str) -> Result<Self> {
+    pub async fn enroll(site: &'a Site<'a>, name: &str) -> Result<Self> {
         let (key, mut params) = (KeyPair::generate()?, CertificateParams::default());
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::OrganizationName, GROUP);

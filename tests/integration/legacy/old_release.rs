@@ -114,9 +114,9 @@ impl Repository {
     }
 
     fn publish(&self, version: &str, edit: impl Fn(String) -> Result<String>) -> Result<()> {
-        let (ours, folder) = (checkout("dist/infrastructure-byoh").join(VERSION), self.0.join(version));
-        fs::create_dir_all(&folder)?;
-        fs::copy(ours.join("metadata.yaml"), folder.join("metadata.yaml"))?;
-        Ok(fs::write(folder.join(COMPONENTS), edit(fs::read_to_string(ours.join(COMPONENTS))?)?)?)
+        let (ours, directory) = (checkout("dist/infrastructure-byoh").join(VERSION), self.0.join(version));
+        fs::create_dir_all(&directory)?;
+        fs::copy(ours.join("metadata.yaml"), directory.join("metadata.yaml"))?;
+        Ok(fs::write(directory.join(COMPONENTS), edit(fs::read_to_string(ours.join(COMPONENTS))?)?)?)
     }
 }

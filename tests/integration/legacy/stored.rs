@@ -38,7 +38,7 @@ pub fn gone(site: &Site<'_>) -> Value {
 
 /// A ByoHost with those of v0.5.0's marks for this ByoMachine that `marks` names.
 pub async fn host(site: &Site<'_>, name: &str, machine: &Value, marks: &str) -> Result<()> {
-    let [namespace, byo, uid] =
+    let [namespace, byo_machine, uid] =
         ["namespace", "name", "uid"].map(|key| machine["metadata"][key].as_str().unwrap_or_default());
     let mut host = json!({"metadata": {"labels": {"site": "north"}}, "spec": {}, "status": facts()});
     for part in marks.split_whitespace() {
@@ -48,14 +48,15 @@ pub async fn host(site: &Site<'_>, name: &str, machine: &Value, marks: &str) -> 
                 annotate(format!("{PREFIX}/endpointip"), site.management.address().ip().to_string());
                 annotate(format!("{PREFIX}/k8sversion"), "v1.26.6".into());
                 host["metadata"]["labels"]["cluster.x-k8s.io/cluster-name"] = json!(CLUSTER);
-                host["metadata"]["labels"][format!("{PREFIX}/byomachine-name")] = json!(format!("{namespace}.{byo}"));
-                host["spec"]["bootstrapSecret"] = json!({"kind": "Secret", "namespace": namespace, "name": byo});
+                host["metadata"]["labels"][format!("{PREFIX}/byomachine-name")] =
+                    json!(format!("{namespace}.{byo_machine}"));
+                host["spec"]["bootstrapSecret"] =
+                    json!({"kind": "Secret", "namespace": namespace, "name": byo_machine});
             }
             "unregistering" => annotate(format!("{PREFIX}/unregistering"), String::new()),
             "paused" => annotate("cluster.x-k8s.io/paused".into(), String::new()),
             "machineRef" => {
-                host["status"]["machineRef"] =
-                    json!({"apiVersion": OURS, "kind": "ByoMachine", "namespace": namespace, "name": byo, "uid": uid});
+                host["status"]["machineRef"] = json!({"apiVersion": OURS, "kind": "ByoMachine", "namespace": namespace, "name": byo_machine, "uid": uid});
             }
             "bootstrapped" => mark(&mut host, BOOTSTRAPPED, None),
             "installed" => mark(&mut host, INSTALLED, None),

@@ -179,9 +179,9 @@ async fn every_state(old: Installation, way: Way) -> Result<()> {
             (&json!(true), &json!("north"))
         );
         if *phase == "Provisioned" {
-            let byo = if *name == "abroad" { &tenant } else { &site }.until_running(machine).await?;
-            assert_eq!(byo["spec"]["pick"]["host"], *name);
-            assert_eq!(text(&byo["spec"]["providerID"]).ends_with("/x7k2p9"), *is_node);
+            let byo_machine = if *name == "abroad" { &tenant } else { &site }.until_running(machine).await?;
+            assert_eq!(byo_machine["spec"]["pick"]["host"], *name);
+            assert_eq!(text(&byo_machine["spec"]["providerID"]).ends_with("/x7k2p9"), *is_node);
             agent.pass().await?;
         }
         let expected: &[&str] = match *name {

@@ -37,22 +37,22 @@ async fn the_reason_for_an_exit_is_json_too() -> Result<()> {
 }
 
 async fn an_answer_that_cannot_be_decoded_is_not_logged() -> Result<()> {
-    let (listener, folder) = (TcpListener::bind("127.0.0.1:0").await?, scratch("manager")?);
+    let (listener, directory) = (TcpListener::bind("127.0.0.1:0").await?, scratch("manager")?);
     let kubeconfig = json!({
         "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
         "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}],
         "users": [{"name": "u", "user": {}}],
     });
-    std::fs::write(folder.join("kubeconfig"), kubeconfig.to_string())?;
+    std::fs::write(directory.join("kubeconfig"), kubeconfig.to_string())?;
     let issued = rcgen::generate_simple_self_signed([])?;
-    Credentials { certificate: issued.cert.pem(), key: issued.signing_key.serialize_pem() }.write(&folder)?;
+    Credentials { certificate: issued.cert.pem(), key: issued.signing_key.serialize_pem() }.write(&directory)?;
     let cut_off = axum::Router::new().fallback(async || r#"{"data": {"value": "open-sesame"#);
     let server = tokio::spawn(axum::serve(listener, cut_off).into_future());
 
-    let log = folder.join("log");
+    let log = directory.join("log");
     let _manager =
-        manager()?.current_dir(&folder).env("RUST_LOG", "trace").stderr(std::fs::File::create(&log)?).spawn()?;
+        manager()?.current_dir(&directory).env("RUST_LOG", "trace").stderr(std::fs::File::create(&log)?).spawn()?;
     let whole_lines = async || {
         let log = std::fs::read_to_string(&log)?;
         let (lines, _) =

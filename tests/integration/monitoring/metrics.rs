@@ -51,7 +51,7 @@ async fn metrics_and_json_logs_follow_a_host_through_a_claim_and_a_release() -> 
     until_pending(&prometheus, "ByohMachinesWaitForHosts").await?;
 
     host.set_hook(Hook::Before, "join", "exit 1")?;
-    let host = site.enrol(host, &[SKIP, LOUD_JSON[0], LOUD_JSON[1], "--certExpiryDuration=7200"]).await?;
+    let host = site.enroll(host, &[SKIP, LOUD_JSON[0], LOUD_JSON[1], "--certExpiryDuration=7200"]).await?;
     until_the_only_host_is(&prometheus, "phase='Failed'").await?;
     until_pending(&prometheus, "ByohHostsNeedAttention").await?;
     let failing = [

@@ -18,18 +18,18 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub fn start(jobs: &[(&str, SocketAddr)]) -> Result<Self> {
-        let (folder, address) = (scratch("prometheus")?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+        let (directory, address) = (scratch("prometheus")?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
         let jobs = jobs.iter().map(|(job, target)| json!({"job_name": job, "static_configs": [{"targets": [target]}]}));
         let config = json!({
             "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
             "rule_files": [checkout(RULES)],
             "scrape_configs": Vec::from_iter(jobs),
         });
-        fs::write(folder.join("prometheus.yml"), config.to_string())?;
+        fs::write(directory.join("prometheus.yml"), config.to_string())?;
         let process = Command::new(checkout(".tools/prometheus/prometheus"))
             .args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"])
             .arg(format!("--web.listen-address={address}"))
-            .current_dir(folder)
+            .current_dir(directory)
             .stderr(File::create(logs().join(unique("prometheus")).with_extension("log"))?)
             .kill_on_drop(true)
             .spawn();

@@ -14,7 +14,7 @@ tests![promtool_passes_the_rules, each_alert_has_a_test_and_a_remedy];
 
 pub const RULES: &str = "config/monitoring/alerts.yaml";
 pub const DASHBOARD: &str = "config/monitoring/dashboard.json";
-pub const MANUAL: &str = "docs/monitoring.md";
+pub const MANUAL: &str = "docs/how-to/monitoring.md";
 const RULE_TESTS: &str = "tests/integration/monitoring/alerts.test.yaml";
 
 /// All that matches `pattern` in a file of the checkout, which must be something.

@@ -12,7 +12,7 @@ use crate::in_pods;
 
 tests![two_clusters_of_one_namespace_leave_in_turn, a_cluster_becomes_its_own_management_cluster];
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The kubelet's and every container's process.
 async fn processes(hosts: &[RealHost]) -> Result<Vec<String>> {
@@ -34,7 +34,7 @@ impl Home<'_> {
     /// Waits until the objects of this kind show just these values, in any order.
     async fn until(&self, kind: &str, field: &str, wanted: &[(&str, usize)]) -> Result<()> {
         let template = format!("-o=jsonpath={{range .items[*]}}{field}{{\"\\n\"}}{{end}}");
-        eventually_within(PATIENCE, &format!("the {kind} are {wanted:?}"), async || {
+        eventually_within(TIMEOUT, &format!("the {kind} are {wanted:?}"), async || {
             let shown = self.kubectl(&["get", kind, &template]).ok().await?;
             let fits = wanted.iter().all(|(value, count)| shown.lines().filter(|line| line == value).count() == *count);
             ensure!(fits && shown.lines().count() == wanted.iter().map(|it| it.1).sum::<usize>(), "{shown}");
@@ -61,7 +61,7 @@ async fn two_clusters_of_one_namespace_leave_in_turn() -> Result<()> {
     let [old, new] = [&source, &target].map(|tools| Home { tools, kubeconfig: tools.kubeconfig() });
     let hosts = try_join_all(["host-1", "host-2", "host-3"].map(RealHost::boot_bare)).await?;
     let token = source.bootstrap_kubeconfig("default").await?;
-    try_join_all(hosts.iter().map(|host| host.enrol(&token, "default", &[]))).await?;
+    try_join_all(hosts.iter().map(|host| host.enroll(&token, "default", &[]))).await?;
     let create = |name| Workload::create(&source, "default", name, OLD_KUBERNETES, 0);
     let clusters = try_join_all(["a", "b"].map(create)).await?;
     for cluster in &clusters {

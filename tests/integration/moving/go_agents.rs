@@ -1,10 +1,10 @@
-//! v0.5.0's agents take no handover, and enrol anew in the target.
+//! v0.5.0's agents take no handover, and enroll anew in the target.
 
 use anyhow::Result;
 use byoh_lab::{eventually, unique};
 use serde_json::json;
 
-use super::{Pair, add_machine, second, until_settled};
+use super::{Pair, add_machine, until_settled};
 use crate::legacy::go_agent::GoAgent;
 use crate::support::Site;
 
@@ -23,7 +23,7 @@ async fn a_node_moves_and_is_released_in_the_target() -> Result<()> {
     pair.byohctl(&["move", "--clusters=blue", "--yes", "--no-handover"]).ok().await?;
     until_settled(target, "blue").await?;
 
-    let moved = GoAgent { is_node: true.into(), ..GoAgent::enrol(target, &agent.name).await? };
+    let moved = GoAgent { is_node: true.into(), ..GoAgent::enroll(target, &agent.name).await? };
     moved.start().await?;
     moved.until_running("blue").await?;
     assert_eq!(*moved.ran.borrow(), [] as [&str; 0]);
@@ -33,9 +33,9 @@ async fn a_node_moves_and_is_released_in_the_target() -> Result<()> {
 }
 
 async fn a_token_gives_no_name_that_is_taken() -> Result<()> {
-    let management = second().await?;
-    let (site, other) = futures::try_join!(Site::empty(management, "go-enrol"), Site::empty(management, "go-enrol"))?;
-    let agent = GoAgent::enrol(&site, &unique("go")).await?;
+    let management = crate::second().await?;
+    let (site, other) = futures::try_join!(Site::empty(management, "go-enroll"), Site::empty(management, "go-enroll"))?;
+    let agent = GoAgent::enroll(&site, &unique("go")).await?;
     agent.start().await?;
     agent.until_phase("Available").await?;
 
@@ -45,7 +45,7 @@ async fn a_token_gives_no_name_that_is_taken() -> Result<()> {
         (&other, &agent.name, "another namespace"),
         (&site, &ours.name, "newer agent"),
     ] {
-        let answer = GoAgent::enrol(site, name).await.err().map(|error| error.to_string()).unwrap_or_default();
+        let answer = GoAgent::enroll(site, name).await.err().map(|error| error.to_string()).unwrap_or_default();
         assert!(answer.contains(why), "{name}: {answer}");
     }
     management.byohctl(&["host", "approve", &agent.name, "--yes", "-n", &site.namespace]).ok().await?;

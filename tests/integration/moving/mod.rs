@@ -10,12 +10,11 @@ mod restore;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, ensure};
-use byoh_lab::{BOOTSTRAP_KUBECONFIG, Management, Options, Run, apply, eventually};
+use byoh_lab::{BOOTSTRAP_KUBECONFIG, Run, apply, eventually};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use libtest_mimic::Trial;
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
 
 use crate::support::{JOIN, Member, SKIP, Site, cloud_config, condition};
 
@@ -27,14 +26,6 @@ pub fn tests() -> Vec<Trial> {
     modules.iter().flat_map(|module| module()).collect()
 }
 
-/// The management cluster that these tests move to.
-async fn second() -> Result<&'static Management> {
-    static SECOND: OnceCell<Result<Management>> = OnceCell::const_new();
-    let manager_args = vec!["--host-offline-after=15s".into(), "--enroll-legacy-agents".into()];
-    let started = SECOND.get_or_init(|| Management::start(Options { manager_args, ..Options::default() })).await;
-    started.as_ref().map_err(|error| anyhow!("the second management cluster did not start: {error:#}"))
-}
-
 /// One namespace in two management clusters.
 struct Pair {
     source: Site<'static>,
@@ -43,7 +34,7 @@ struct Pair {
 
 impl Pair {
     async fn new(prefix: &str) -> Result<Self> {
-        let (first, management) = futures::try_join!(crate::shared(), second())?;
+        let (first, management) = futures::try_join!(crate::shared(), crate::second())?;
         let source = Site::empty(first, prefix).await?;
         let namespace = source.namespace.clone();
         let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}});

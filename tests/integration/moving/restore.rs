@@ -17,8 +17,8 @@ tests![
     e2e_clusterctl_to_directory_and_hosts_copied_by_kubectl,
 ];
 
-async fn restore(site: &Site<'_>, folder: &Path) -> Result<()> {
-    let command = site.management.clusterctl(&["move", "-n", &site.namespace, "--from-directory"]).args([folder]);
+async fn restore(site: &Site<'_>, directory: &Path) -> Result<()> {
+    let command = site.management.clusterctl(&["move", "-n", &site.namespace, "--from-directory"]).args([directory]);
     command.args(["--to-kubeconfig"]).args([site.management.kubeconfig()]).ok().await.map(drop)
 }
 
@@ -71,16 +71,16 @@ async fn a_backup_older_than_the_claims_wipes_nothing() -> Result<()> {
     add_machine(source, "a", "old").await?;
     let once_free = source.host(&[SKIP]).await?;
 
-    let folder = scratch("backup")?.join("made/by/byohctl");
+    let directory = scratch("backup")?.join("made/by/byohctl");
     let backup = || {
         let command = ["backup", "-n", &source.namespace, "--clusters", "a", "--free-hosts", "--to-directory"];
-        source.management.byohctl(&command).args([&folder])
+        source.management.byohctl(&command).args([&directory])
     };
     let before = contents(source).await?;
     ends(backup().await?, 0, "clusterctl move --from-directory")?;
     ensure!(contents(source).await? == before, "the backup changed the source");
-    ensure!(folder.metadata()?.permissions().mode() & 0o777 == 0o700);
-    for file in folder.read_dir()? {
+    ensure!(directory.metadata()?.permissions().mode() & 0o777 == 0o700);
+    for file in directory.read_dir()? {
         ensure!(file?.metadata()?.permissions().mode() & 0o777 == 0o600);
     }
     ends(backup().await?, 3, "is not empty")?;
@@ -88,7 +88,7 @@ async fn a_backup_older_than_the_claims_wipes_nothing() -> Result<()> {
     source.release("old", &reused).await?;
     add_machine(source, "a", "new-1").await?;
     add_machine(source, "a", "new-2").await?;
-    restore(target, &folder).await?;
+    restore(target, &directory).await?;
     until_settled(target, "a").await?;
     let restored = contents(target).await?;
     ensure!(restored["Secret/login"] == before["Secret/login"] && restored["Secret/a"] == before["Secret/a"]);
@@ -111,18 +111,18 @@ async fn e2e_clusterctl_to_directory_and_hosts_copied_by_kubectl() -> Result<()>
     let pair = Pair::new("directory").await?;
     let Pair { source, target } = &pair;
     let (node, free) = (pair.cluster("a").await?, source.host(&[SKIP]).await?);
-    let folder = scratch("directory")?;
-    source.management.clusterctl(&["move", "-n", &source.namespace, "--to-directory"]).args([&folder]).ok().await?;
+    let directory = scratch("directory")?;
+    source.management.clusterctl(&["move", "-n", &source.namespace, "--to-directory"]).args([&directory]).ok().await?;
 
     // The restore leaves what exists as it is, so these are the copies that count.
     let hosts = source.management.kubectl(&["get", "byohosts", "-n", &source.namespace, "-o", "yaml"]).ok().await?;
     target.management.apply(&target.namespace, &hosts).await?;
     give_token(target, &node).await?;
     until_agent(target, &node, "Orphaned").await?;
-    ensure!(folder.join(format!("ByoHost_{}_{}.yaml", source.namespace, free.name)).exists());
+    ensure!(directory.join(format!("ByoHost_{}_{}.yaml", source.namespace, free.name)).exists());
     target.delete("ByoHost", &free.name).await?;
 
-    restore(target, &folder).await?;
+    restore(target, &directory).await?;
     until_settled(target, "a").await?;
     until_agent(target, &node, "Provisioned").await?;
     target.until_reason("ByoHost", &free.name, "WaitingForAgent", "After a move or a restore").await?;

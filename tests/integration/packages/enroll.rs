@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{CONFIGURATION, agent_process, enroll, reports};
 use crate::support::Site;
 
-tests![it_enrols_once_and_keeps_the_flags, what_stands_in_the_way_is_named, a_host_set_up_by_hand_is_left_running];
+tests![it_enrolls_once_and_keeps_the_flags, what_stands_in_the_way_is_named, a_host_set_up_by_hand_is_left_running];
 
 fn fails(output: Output, cause: &str) -> Result<()> {
     let said = output.stderr.split("byoh-hostagent: ").last().unwrap_or_default();
@@ -27,7 +27,7 @@ async fn revoke_token(site: &Site<'_>) -> Result<()> {
     .await
 }
 
-async fn it_enrols_once_and_keeps_the_flags() -> Result<()> {
+async fn it_enrolls_once_and_keeps_the_flags() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "enroll").await?;
     let host = RealHost::boot_bare(&unique("enrolled")).await?;
     let labels = async || anyhow::Ok(site.get("ByoHost", host.name()).await?["metadata"]["labels"].clone());
@@ -80,10 +80,10 @@ async fn what_stands_in_the_way_is_named() -> Result<()> {
     fails(host.run("byoh-hostagent enroll").await?, "byohctl token create")?;
     fails(host.run("byoh-hostagent enroll --bootstrap-kubeconfig /none").await?, "/none: No such file")?;
     fails(enroll(&host, "", "").await?, "standard input: it is empty")?;
-    fails(enroll(&host, token, "--namespace default").await?, "does not enrol hosts in namespace default")?;
+    fails(enroll(&host, token, "--namespace default").await?, "does not enroll hosts in namespace default")?;
 
     site.apply("ByoHost", "taken", json!({"spec": {"identity": {"keyFingerprint": "a".repeat(64)}}})).await?;
-    eventually("the wait for a person is named", async || {
+    eventually("the wait for approval is named", async || {
         fails(enroll(&host, token, "--hostname taken --timeout 2s").await?, "byohctl host approve taken")
     })
     .await?;
@@ -123,7 +123,7 @@ async fn what_stands_in_the_way_is_named() -> Result<()> {
 async fn a_host_set_up_by_hand_is_left_running() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "enroll").await?;
     let host = RealHost::boot_bare(&unique("by-hand")).await?;
-    host.enrol(&site.token, &site.namespace, &["--label", "site=north"]).await?;
+    host.enroll(&site.token, &site.namespace, &["--label", "site=north"]).await?;
     site.until_phase(host.name(), "Available").await?;
     let before = (agent_process(&host).await?, host.read(CONFIGURATION).await?);
     reports(enroll(&host, &site.token, "--label site=north").await?, "unchanged:")?;

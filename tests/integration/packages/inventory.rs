@@ -22,7 +22,7 @@ async fn applying_it_again_leaves_claims_and_identities_alone() -> Result<()> {
     apply(&[], "1", json!({})).await?;
     site.until_phase(&name, "Pending").await?;
 
-    let host = site.enrol(host, &[SKIP, "--label=rack=agent,site=north"]).await?;
+    let host = site.enroll(host, &[SKIP, "--label=rack=agent,site=north"]).await?;
     site.machine("m", json!({"selector": {"matchLabels": {"rack": "1"}}}), &cloud_config(&[JOIN])).await?;
     site.until_running("m").await?;
     let settled = |it: &serde_json::Value| it["spec"]["claim"]["bootstrapped"] == true;

@@ -11,8 +11,8 @@ tests![
     nothing_done_to_the_deb_disturbs_the_node,
     the_rpm_installs_upgrades_and_goes,
     the_plain_binary_installs_itself,
-    both_binaries_enrol_with_no_c_library,
-    the_playbook_enrols_over_ssh,
+    both_binaries_enroll_with_no_c_library,
+    the_playbook_enrolls_over_ssh,
 ];
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -165,7 +165,7 @@ async fn the_plain_binary_installs_itself() -> Result<()> {
 }
 
 /// A program that needs no C library runs whichever a host has. The other processor's runs under qemu.
-async fn both_binaries_enrol_with_no_c_library() -> Result<()> {
+async fn both_binaries_enroll_with_no_c_library() -> Result<()> {
     for (arch, machine) in [("amd64", "x86_64"), ("arm64", "aarch64")] {
         let (site, host) = site_and_host(arch).await?;
         host.write("/root/bootstrap.conf", &site.token).await?;
@@ -183,7 +183,7 @@ async fn both_binaries_enrol_with_no_c_library() -> Result<()> {
     Ok(())
 }
 
-async fn the_playbook_enrols_over_ssh() -> Result<()> {
+async fn the_playbook_enrolls_over_ssh() -> Result<()> {
     let (site, host) = site_and_host("managed").await?;
     let laptop = RealHost::boot_for_release(&unique("laptop")).await?;
     let key =

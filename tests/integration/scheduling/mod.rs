@@ -18,7 +18,7 @@ const ZONE: &str = "topology.kubernetes.io/zone";
 
 /// An Available host. The lab's are all of one size, so the start of the name decides between them.
 async fn host(site: &Site<'_>, prefix: &str, labels: &str) -> Result<Member> {
-    let member = site.enrol(site.boot(prefix).await?, &[SKIP, &format!("--label={labels}")]).await?;
+    let member = site.enroll(site.boot(prefix).await?, &[SKIP, &format!("--label={labels}")]).await?;
     site.until_reason("ByoHost", &member.name, "Available", "").await?;
     Ok(member)
 }
@@ -31,8 +31,9 @@ async fn machine(site: &Site<'_>, name: &str, wishes: Value, patch: Value) -> Re
 }
 
 async fn until_picked(site: &Site<'_>, machine: &str) -> Result<String> {
-    let byo = site.until("ByoMachine", machine, "has a host", |byo| byo["spec"]["pick"].is_object()).await?;
-    Ok(text(&byo["spec"]["pick"]["host"]).into())
+    let byo_machine =
+        site.until("ByoMachine", machine, "has a host", |byo_machine| byo_machine["spec"]["pick"].is_object()).await?;
+    Ok(text(&byo_machine["spec"]["pick"]["host"]).into())
 }
 
 async fn label(site: &Site<'_>, host: &str, labels: Value) -> Result<()> {

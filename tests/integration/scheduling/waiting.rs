@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{ZONE, host, label, machine, until_picked};
 use crate::support::{CLUSTER, Site, text};
 
-tests![the_order_outlasts_a_restart_and_the_old_core_gets_a_map, a_changing_tally_causes_few_writes];
+tests![the_order_outlasts_a_restart_and_the_old_core_gets_a_map, a_changing_diagnosis_causes_few_writes];
 
 fn from_pool(pool: &str) -> Value {
     json!({"selector": {"matchLabels": {"pool": pool}}})
@@ -52,24 +52,24 @@ async fn the_order_outlasts_a_restart_and_the_old_core_gets_a_map() -> Result<()
     };
     assert_eq!(holder(&first.name).await?, "plane");
 
-    let second = site.enrol(site.boot("host").await?, &[crate::support::SKIP, "--label=pool=a"]).await?;
+    let second = site.enroll(site.boot("host").await?, &[crate::support::SKIP, "--label=pool=a"]).await?;
     assert_eq!(holder(&second.name).await?, "old");
     // A machine that is paused holds up no other.
     site.patch("ByoMachine", "picky", json!({"metadata": {"annotations": {"cluster.x-k8s.io/paused": ""}}})).await?;
     site.patch("ByoMachine", "picky", json!({"spec": from_pool("a")})).await?;
-    let third = site.enrol(site.boot("host").await?, &[crate::support::SKIP, "--label=pool=a"]).await?;
+    let third = site.enroll(site.boot("host").await?, &[crate::support::SKIP, "--label=pool=a"]).await?;
     assert_eq!(until_picked(&site, "new").await?, third.name);
     Ok(())
 }
 
-async fn a_changing_tally_causes_few_writes() -> Result<()> {
+async fn a_changing_diagnosis_causes_few_writes() -> Result<()> {
     let (site, machines) = (Site::new("tally").await?, ["m1", "m2", "m3"]);
     let small = host(&site, "host", "pool=a").await?;
     let mut wishes = from_pool("a");
     wishes["minResources"] = json!({"memory": "1Ei"});
-    let until_told = async |tally: &str| {
+    let until_told = async |diagnosis: &str| {
         for name in machines {
-            site.until_reason("ByoMachine", name, "BYOHostsUnavailable", tally).await?;
+            site.until_reason("ByoMachine", name, "BYOHostsUnavailable", diagnosis).await?;
         }
         anyhow::Ok(())
     };

@@ -122,7 +122,10 @@ async fn a_chosen_label_makes_the_domains_and_a_machine_waits_for_its_own() -> R
     let spec = json!({"failureDomainLabel": "example.org/room", "controlPlaneFailureDomains": ["south"]});
     site.patch("ByoCluster", CLUSTER, json!({"spec": spec})).await?;
     let listed = json!([{"name": "north", "controlPlane": false}, {"name": "south", "controlPlane": true}]);
-    site.until("ByoCluster", CLUSTER, "lists its domains", |byo| byo["status"]["failureDomains"] == listed).await?;
+    site.until("ByoCluster", CLUSTER, "lists its domains", |byo_machine| {
+        byo_machine["status"]["failureDomains"] == listed
+    })
+    .await?;
 
     machine(&site, "m", json!({}), json!({"spec": {"failureDomain": "south"}})).await?;
     site.until_reason("ByoMachine", "m", "BYOHostsUnavailable", "2 not labelled example.org/room=south").await?;

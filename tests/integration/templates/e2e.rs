@@ -28,7 +28,7 @@ async fn three_control_planes_outlive_the_holder_of_their_address() -> Result<()
     let hosts = try_join_all(["host-1", "host-2", "host-3"].map(RealHost::boot_bare)).await?;
     let hosts: Vec<_> = hosts.iter().collect();
     let token = management.bootstrap_kubeconfig("default").await?;
-    try_join_all(hosts.iter().map(|host| host.enrol(&token, "default", &[]))).await?;
+    try_join_all(hosts.iter().map(|host| host.enroll(&token, "default", &[]))).await?;
     let cluster = Workload::create_highly_available(&management, "default", "production", KUBERNETES).await?;
     cluster.wait_for_nodes(3).await?;
     cluster.wait_for_hosts(&["Provisioned"; 3]).await?;

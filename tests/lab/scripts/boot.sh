@@ -1,6 +1,6 @@
 #!/bin/bash
 # Becomes a host's first process: assembles its root and starts systemd in it, or idles if SYSTEMD is empty.
-# Runs in the host's new namespaces, with BASE (the shared root), DISK (its own folder), NAME and ADDRESS set.
+# Runs in the host's new namespaces, with BASE (the shared root), DISK (its own directory), NAME and ADDRESS set.
 #
 #   boot.sh [SOURCE:TARGET:ro|rw...]      what else to mount into the host
 set -euo pipefail
@@ -14,24 +14,24 @@ cover() {
 }
 
 mount_cgroups() {
-    local controllers folder controller
+    local controllers directory controller
     if [[ -f /sys/fs/cgroup/cgroup.controllers ]]; then
         mount -t cgroup2 cgroup2 "$root/sys/fs/cgroup"
         return
     fi
     mount -t tmpfs -o mode=755 tmpfs "$root/sys/fs/cgroup"
     while IFS=: read -r _ controllers _; do
-        folder=${controllers#name=}
-        folder=${folder:-unified}
-        [[ -d /sys/fs/cgroup/$folder ]] || continue
-        mkdir "$root/sys/fs/cgroup/$folder"
+        directory=${controllers#name=}
+        directory=${directory:-unified}
+        [[ -d /sys/fs/cgroup/$directory ]] || continue
+        mkdir "$root/sys/fs/cgroup/$directory"
         case $controllers in
-        "") mount -t cgroup2 cgroup2 "$root/sys/fs/cgroup/$folder" ;;
-        name=*) mount -t cgroup -o "none,$controllers" cgroup "$root/sys/fs/cgroup/$folder" ;;
-        *) mount -t cgroup -o "$controllers" cgroup "$root/sys/fs/cgroup/$folder" ;;
+        "") mount -t cgroup2 cgroup2 "$root/sys/fs/cgroup/$directory" ;;
+        name=*) mount -t cgroup -o "none,$controllers" cgroup "$root/sys/fs/cgroup/$directory" ;;
+        *) mount -t cgroup -o "$controllers" cgroup "$root/sys/fs/cgroup/$directory" ;;
         esac
-        [[ $folder == *,* ]] || continue
-        for controller in ${folder//,/ }; do ln -s "$folder" "$root/sys/fs/cgroup/$controller"; done
+        [[ $directory == *,* ]] || continue
+        for controller in ${directory//,/ }; do ln -s "$directory" "$root/sys/fs/cgroup/$controller"; done
     done </proc/self/cgroup
 }
 

@@ -1,7 +1,7 @@
 #!/bin/bash
-# Makes a guest's disks and SSH key in FOLDER, with no loop device. Runs in a mount namespace of its own.
+# Makes a guest's disks and SSH key in DIRECTORY, with no loop device. Runs in a mount namespace of its own.
 #
-#   guest-disk.sh ROOT FOLDER NAME ADDRESS [SOURCE:TARGET:MODE...]      what else to copy onto the disk
+#   guest-disk.sh ROOT DIRECTORY NAME ADDRESS [SOURCE:TARGET:MODE...]      what else to copy onto the disk
 set -euo pipefail
 base=$1 name=$3 address=$4
 mkdir -p "$2"/{root,upper,work}

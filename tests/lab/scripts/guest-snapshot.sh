@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs on a guest: prints every sysctl, unit, cgroup, link, packet rule and swap area, and its mounts and files. It leaves
-# out what changes by itself, and what docs/installer.md says a release leaves.
+# out what changes by itself, and what docs/concepts/installer.md says a release leaves.
 set -euo pipefail
 
 # The module's sysctls exist only while it is loaded. It is unloaded again, so that the agent finds the guest as it was.

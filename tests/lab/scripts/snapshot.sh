@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs on a real host: prints its files, units, swap, sysctls, pod cgroups and mounts, and packet filter tables, but for
-# what docs/installer.md says a release leaves.
+# what docs/concepts/installer.md says a release leaves.
 set -euo pipefail
 left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json})
 # The kernel's files, the lab's own, and those that go with a reboot.
@@ -8,7 +8,7 @@ left+=(/proc /sys /dev /opt/lab /run /tmp /var/tmp)
 skip=()
 for path in "${left[@]}"; do skip+=(-path "$path" -prune -o); done
 
-# The agent makes these two folders when it first needs them. What is in them counts.
+# The agent makes these two directories when it first needs them. What is in them counts.
 find / "${skip[@]}" -type d ! -path /var/lib/byoh/claims ! -path /var/lib/byoh/running -printf '%p/ %m %U:%G\n' \
     -o ! -type d -printf '%p %y %m %U:%G %s %l\n'
 # A file that is older than the host's first boot has not been written since.

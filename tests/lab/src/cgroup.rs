@@ -18,7 +18,7 @@ const ENABLED: &str = "enabled-controllers";
 /// Those that the kubelet uses, if the kernel has them.
 const CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "hugetlb", "io", "memory", "pids"];
 
-/// Makes a cgroup in every hierarchy, and returns their folders.
+/// Makes a cgroup in every hierarchy, and returns their directories.
 pub(crate) fn create() -> Result<Vec<PathBuf>> {
     static LAB: OnceLock<Result<Vec<PathBuf>>> = OnceLock::new();
     let parents = LAB.get_or_init(create_for_lab).as_ref().map_err(|error| {
@@ -31,7 +31,7 @@ pub(crate) fn create() -> Result<Vec<PathBuf>> {
 }
 
 fn create_for_lab() -> Result<Vec<PathBuf>> {
-    let name = namespaces::folder().file_name().context("the lab's folder has no name")?;
+    let name = namespaces::directory().file_name().context("the lab's directory has no name")?;
     let mut record = fs::File::create(namespaces::state().join(RECORD))?;
     if is_v2() {
         fs::write(namespaces::state().join(ENABLED), controllers_to_enable(ROOT.as_ref())?.join(" "))?;
@@ -61,7 +61,7 @@ fn parents() -> Result<Vec<PathBuf>> {
             named => named.trim_start_matches("name="),
         });
         // A container may see its own cgroup as the mount's root.
-        [mount.join(path.trim_start_matches('/')), mount].into_iter().find(|folder| folder.exists())
+        [mount.join(path.trim_start_matches('/')), mount].into_iter().find(|directory| directory.exists())
     });
     Ok(hierarchies.collect())
 }

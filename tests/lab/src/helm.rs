@@ -12,9 +12,9 @@ pub fn helm(args: &[&str]) -> Run {
     Run::new(process::command(paths::tool("helm/helm"))).env("HOME", "/run/lab/helm").args(args)
 }
 
-/// Packages the chart in this folder as a release does, and returns the archive's path.
+/// Packages the chart in this directory as a release does, and returns the archive's path.
 pub async fn package_chart(chart: &Path) -> Result<PathBuf> {
-    let folder = paths::scratch("chart")?;
-    helm(&["package", "--destination"]).args([&folder, chart]).ok().await?;
-    Ok(folder.join(concat!("byoh-", env!("CARGO_PKG_VERSION"), ".tgz")))
+    let directory = paths::scratch("chart")?;
+    helm(&["package", "--destination"]).args([&directory, chart]).ok().await?;
+    Ok(directory.join(concat!("byoh-", env!("CARGO_PKG_VERSION"), ".tgz")))
 }

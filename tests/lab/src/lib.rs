@@ -11,7 +11,7 @@
 //! let host = StandInHost::boot("Node-1.Example.org").await?;
 //! host.set_workload_cluster(management.kubeconfig())?;             // where its kubeadm creates the Node
 //! host.set_hook(Hook::Before, "join", "until [ -e /lab/go ]; do sleep 0.1; done")?;
-//! let agent = host.enrol(&token, &namespace, &["--skip-installation"]).await?;
+//! let agent = host.enroll(&token, &namespace, &["--skip-installation"]).await?;
 //!
 //! let hosts = api(&management.client(), "infrastructure.cluster.x-k8s.io/v1beta1", "ByoHost", Some(&namespace));
 //! eventually("the host is Available", async || {
@@ -35,17 +35,17 @@
 //! |---|---|
 //! | [`Options`] | `manager_args`, `manager_env`, `old_core`, `oldest`, `manager_stopped`, `target_namespace`, `components`, `helm_install`, `kube_apiserver_args`, `kube_controller_manager_args`. Write flags as `--flag=value`; each replaces the usual one of its name |
 //! | Access | `client()`, `kubeconfig()` (a path), `server()`, `ca()`, the same from hosts; `kubeconfig_for(user, Some(group))` gives text for [`client`] |
-//! | Programs | `kubectl(&[..])`, `clusterctl(&[..])`, `byohctl(&[..])`, `helm(&[..])` |
+//! | Programs | `kubectl(&[..])`, `clusterctl(&[..])`, `byohctl(&[..])`, `helm(&[..])`, `shell(script)` |
 //! | Shortcuts | `namespace(prefix)`, `apply(namespace, yaml)`, `bootstrap_kubeconfig(namespace)`, `workload_kubeconfig(namespace, cluster)` |
 //! | `writes()` | The audit log: a [`Write`] with `user`, `verb`, `resource`, `subresource`, `namespace`, `name` and `code` for each request |
 //! | `manager()` | A [`Controller`]: `stop()` (SIGTERM; the exit status), `kill()`, `start(&[more flags])` (waits until ready), `signal(..)`, `is_running()`, `log()`, `webhook_address()`, `health_address()`, `address(port)`, `cert_dir()` |
-//! | More | `restart_api_server(meanwhile)`; `add_manager(&[flags])` starts a replica of the Deployment as it is now, and a Controller's `remove()` ends one for good; `issue_certificate(&[names])?.write(folder)` renews a webhook's certificate |
+//! | More | `restart_api_server(meanwhile)`; `add_manager(&[flags])` starts a replica of the Deployment as it is now, and a Controller's `remove()` ends one for good; `issue_certificate(&[names])?.write(directory)` renews a webhook's certificate |
 //!
 //! # Hosts
 //!
 //! Both kinds are a [`Host`]: `name()`, `address()`, `run(bash)`, `read(path)`, `write(path, text)`, `exists(path)`,
 //! `set_connected(bool)`, `power_off()`, `power_on()`, `reboot()` and `reimage()`. Both come back from a `reboot` of their
-//! own, and have `enrol(bootstrap_kubeconfig, namespace, &[more flags])`, which writes [`BOOTSTRAP_KUBECONFIG`] and starts the agent with
+//! own, and have `enroll(bootstrap_kubeconfig, namespace, &[more flags])`, which writes [`BOOTSTRAP_KUBECONFIG`] and starts the agent with
 //! `--bootstrap-kubeconfig` and `--namespace`.
 //!
 //! A [`StandInHost`] (`boot(hostname)`) has no systemd, though `/run/systemd/system` exists, and scripts for `kubeadm` and
@@ -53,9 +53,9 @@
 //!
 //! | | |
 //! |---|---|
-//! | Agent | `enrol(..)`, `start_agent(&[all flags])`, `start_agent_as_nobody(..)` and `start_agent_under(&["env", "A=b"], ..)` return an [`Agent`]. None is restarted, not by a reboot either |
+//! | Agent | `enroll(..)`, `start_agent(&[all flags])`, `start_agent_as_nobody(..)` and `start_agent_under(&["env", "A=b"], ..)` return an [`Agent`]. None is restarted, not by a reboot either |
 //! | [`Agent`] | `stop()` (SIGTERM) and `wait()` give `status` and `log`; `kill()`, `kill_with_children()`, `is_running()`, `log()` |
-//! | kubeadm | `set_workload_cluster(path)`; `set_hook(Hook::Before or After, "join", bash)`, whose failure is kubeadm's; `remove_hook(..)`; `kubeadm_calls()`, `systemctl_calls()`. These, and the folder `/lab`, outlast reboots and new images |
+//! | kubeadm | `set_workload_cluster(path)`; `set_hook(Hook::Before or After, "join", bash)`, whose failure is kubeadm's; `remove_hook(..)`; `kubeadm_calls()`, `systemctl_calls()`. These, and the directory `/lab`, outlast reboots and new images |
 //!
 //! A [`RealHost`] (`boot(hostname, KUBERNETES)` or `boot_bare(hostname)`) runs systemd, containerd, kubelet and kubeadm, and
 //! the agent as the shipped unit: `install_kubernetes(version)` also swaps versions; `agent_log()`. A bare one is for the
@@ -75,12 +75,12 @@
 //! # [`Mirror`]
 //!
 //! `Mirror::start()` serves both Kubernetes versions with the default containerd, runc and CNI plugins, and a stand-in crictl:
-//! `url()`, `folder()`, `requests()`, and `installer_spec()` for a K8sInstallerConfig that installs from it.
+//! `url()`, `directory()`, `requests()`, and `installer_spec()` for a K8sInstallerConfig that installs from it.
 //!
 //! # Helpers
 //!
 //! [`eventually`] and [`eventually_within`]; [`api`] and [`apply`] for objects as JSON; [`http_get`]; [`checkout`] and
-//! [`binary`] for paths; [`scratch`] for a folder; [`helm()`] and [`package_chart`] for the chart.
+//! [`binary`] for paths; [`scratch`] for a directory; [`helm()`] and [`package_chart`] for the chart.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("the lab needs Linux; run the tests and the demo in a Linux virtual machine");

@@ -46,7 +46,7 @@ impl Mirror {
     }
 
     /// It is shared by all labs: copy it before changing it.
-    pub fn folder(&self) -> PathBuf {
+    pub fn directory(&self) -> PathBuf {
         paths::tool("mirror")
     }
 

@@ -17,21 +17,21 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{cgroup, network, paths};
 
-/// Set inside the lab, to the folder that holds its `logs` and its `state`.
-const FOLDER_VARIABLE: &str = "BYOH_LAB_FOLDER";
-const FOLDER_PREFIX: &str = "byoh-lab-";
+/// Set inside the lab, to the directory that holds its `logs` and its `state`.
+const DIRECTORY_VARIABLE: &str = "BYOH_LAB_DIRECTORY";
+const DIRECTORY_PREFIX: &str = "byoh-lab-";
 /// Unlike `/tmp`, this is on a disk, and a real host takes a gigabyte.
 const PARENT: &str = "/var/tmp";
 pub const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 
-static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
 
 /// Moves the program into a lab of its own. Call it first in `main`, before any thread starts.
 ///
 /// It returns only inside the lab. Where no lab can run, it says why and exits.
 pub fn enter() {
-    let entered = match env::var_os(FOLDER_VARIABLE) {
-        Some(folder) => furnish(folder.into()),
+    let entered = match env::var_os(DIRECTORY_VARIABLE) {
+        Some(directory) => furnish(directory.into()),
         None => supervise().map(|code| exit(code)),
     };
     if let Err(error) = entered {
@@ -59,16 +59,16 @@ pub fn become_root() -> Result<()> {
 
 /// Where every process of this lab logs. It is kept when the program fails.
 pub fn logs() -> PathBuf {
-    folder().join("logs")
+    directory().join("logs")
 }
 
-/// A folder on disk that goes with the lab.
+/// A directory on disk that goes with the lab.
 pub(crate) fn state() -> PathBuf {
-    folder().join("state")
+    directory().join("state")
 }
 
-pub(crate) fn folder() -> &'static Path {
-    FOLDER.get().expect("call byoh_lab::enter() first")
+pub(crate) fn directory() -> &'static Path {
+    DIRECTORY.get().expect("call byoh_lab::enter() first")
 }
 
 fn supervise() -> Result<i32> {
@@ -77,25 +77,25 @@ fn supervise() -> Result<i32> {
     load_modules()?;
     remove_abandoned_labs();
 
-    let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).tempdir_in(PARENT)?.keep();
-    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755))?;
-    let in_use = File::open(&folder)?;
+    let directory = tempfile::Builder::new().prefix(DIRECTORY_PREFIX).tempdir_in(PARENT)?.keep();
+    fs::set_permissions(&directory, fs::Permissions::from_mode(0o755))?;
+    let in_use = File::open(&directory)?;
     in_use.lock()?;
-    fs::create_dir(folder.join("logs"))?;
-    fs::create_dir(folder.join("state"))?;
-    fs::set_permissions(folder.join("state"), fs::Permissions::from_mode(0o700))?;
+    fs::create_dir(directory.join("logs"))?;
+    fs::create_dir(directory.join("state"))?;
+    fs::set_permissions(directory.join("state"), fs::Permissions::from_mode(0o700))?;
 
-    let code = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run_inside(&folder))?;
-    remove_state(&folder)?;
+    let code = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run_inside(&directory))?;
+    remove_state(&directory)?;
     if code == 0 {
-        fs::remove_dir_all(&folder)?;
+        fs::remove_dir_all(&directory)?;
     } else {
-        eprintln!("The lab's logs are kept in {}", folder.join("logs").display());
+        eprintln!("The lab's logs are kept in {}", directory.join("logs").display());
     }
     Ok(code)
 }
 
-async fn run_inside(folder: &Path) -> Result<i32> {
+async fn run_inside(directory: &Path) -> Result<i32> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
@@ -106,7 +106,7 @@ async fn run_inside(folder: &Path) -> Result<i32> {
         .args(["sh", "-c", r#""$@"; exit $?"#, "lab"])
         .arg(env::current_exe()?)
         .args(env::args_os().skip(1))
-        .env(FOLDER_VARIABLE, folder)
+        .env(DIRECTORY_VARIABLE, directory)
         .env("PATH", paths::SYSTEM_PATH);
     for variable in PROXY_VARIABLES {
         command.env_remove(variable);
@@ -144,8 +144,8 @@ fn remove_abandoned_labs() {
     for entry in fs::read_dir(PARENT).into_iter().flatten().flatten() {
         if is_lab(&entry.path())
             && entry.path().join("state").exists()
-            && let Ok(folder) = File::open(entry.path())
-            && folder.try_lock().is_ok()
+            && let Ok(directory) = File::open(entry.path())
+            && directory.try_lock().is_ok()
             && let Err(error) = remove_state(&entry.path())
         {
             eprintln!("warning: {error:#}");
@@ -155,31 +155,31 @@ fn remove_abandoned_labs() {
 
 /// Removes what is left of the lab that had these logs, and has ended.
 pub fn remove_lab(logs: &Path) -> Result<()> {
-    let folder = logs.parent().filter(|folder| is_lab(folder));
-    let Some(folder) = folder else { return Ok(()) };
-    if folder.join("state").exists() {
-        remove_state(folder)?;
+    let directory = logs.parent().filter(|directory| is_lab(directory));
+    let Some(directory) = directory else { return Ok(()) };
+    if directory.join("state").exists() {
+        remove_state(directory)?;
     }
-    Ok(fs::remove_dir_all(folder)?)
+    Ok(fs::remove_dir_all(directory)?)
 }
 
-/// Anyone can make folders beside the labs, so the name alone is not enough.
-fn is_lab(folder: &Path) -> bool {
-    folder.parent() == Some(Path::new(PARENT))
-        && folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(FOLDER_PREFIX))
-        && folder.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == 0)
+/// Anyone can make directories beside the labs, so the name alone is not enough.
+fn is_lab(directory: &Path) -> bool {
+    directory.parent() == Some(Path::new(PARENT))
+        && directory.file_name().is_some_and(|name| name.to_string_lossy().starts_with(DIRECTORY_PREFIX))
+        && directory.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == 0)
 }
 
-fn remove_state(folder: &Path) -> Result<()> {
-    let state = folder.join("state");
+fn remove_state(directory: &Path) -> Result<()> {
+    let state = directory.join("state");
     cgroup::remove_recorded(&state)?;
     fs::remove_dir_all(&state).with_context(|| format!("removing {}", state.display()))
 }
 
-fn furnish(folder: PathBuf) -> Result<()> {
+fn furnish(directory: PathBuf) -> Result<()> {
     // Mounting over /run would harm the machine if the variable had merely leaked into another environment.
-    ensure!(std::process::id() < 10, "{FOLDER_VARIABLE} is set outside a lab; unset it");
-    FOLDER.set(folder).ok().context("the lab was entered twice")?;
+    ensure!(std::process::id() < 10, "{DIRECTORY_VARIABLE} is set outside a lab; unset it");
+    DIRECTORY.set(directory).ok().context("the lab was entered twice")?;
     mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), Some("mode=755"))
         .context("mounting a private /run")?;
     network::create()

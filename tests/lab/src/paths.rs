@@ -20,10 +20,10 @@ pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 
 /// A path in the checkout.
 pub fn checkout(path: &str) -> PathBuf {
-    // Found at run time, because checkouts may share a build folder.
+    // Found at run time, because checkouts may share a build directory.
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
         let here = env::current_dir().unwrap_or_default();
-        here.ancestors().find(|folder| folder.join("hack/tools.sh").exists()).unwrap_or(&here).to_owned()
+        here.ancestors().find(|directory| directory.join("hack/tools.sh").exists()).unwrap_or(&here).to_owned()
     });
     ROOT.join(path)
 }
@@ -31,7 +31,7 @@ pub fn checkout(path: &str) -> PathBuf {
 /// One of the product's binaries, from the same build as this program.
 pub fn binary(name: &str) -> Result<PathBuf> {
     let program = env::current_exe()?;
-    let mut candidates = program.ancestors().skip(1).take(2).map(|folder| folder.join(name));
+    let mut candidates = program.ancestors().skip(1).take(2).map(|directory| directory.join(name));
     candidates.find(|path| path.is_file()).with_context(|| format!("{name} is not built; run `make build`"))
 }
 
@@ -70,11 +70,11 @@ pub fn unique(name: &str) -> String {
     format!("{name}-{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-/// A new folder in memory, which goes with the lab.
+/// A new directory in memory, which goes with the lab.
 pub fn scratch(name: &str) -> Result<PathBuf> {
     // Outside a lab this panics, and /run is the machine's.
-    crate::namespaces::folder();
-    let folder = PathBuf::from("/run/lab").join(unique(name));
-    fs::create_dir_all(&folder)?;
-    Ok(folder)
+    crate::namespaces::directory();
+    let directory = PathBuf::from("/run/lab").join(unique(name));
+    fs::create_dir_all(&directory)?;
+    Ok(directory)
 }

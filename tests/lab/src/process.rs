@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::io::AsyncWriteExt;
 
-use crate::wait::{PATIENCE, eventually, stretched};
+use crate::wait::{TIMEOUT, eventually, stretched};
 use crate::{namespaces, paths};
 
 /// A command that inherits nothing from the developer's environment.
@@ -41,7 +41,7 @@ pub struct Run {
 
 impl Run {
     pub(crate) fn new(command: Command) -> Self {
-        Self { command, stdin: Vec::new(), limit: stretched(2 * PATIENCE) }
+        Self { command, stdin: Vec::new(), limit: stretched(2 * TIMEOUT) }
     }
 
     /// For a program that may take longer than six minutes.
@@ -70,6 +70,12 @@ impl Run {
         let Output { status, stdout, stderr } = self.await?;
         ensure!(status.success(), "`{line}` failed ({status}):\n{stdout}{stderr}");
         Ok(stdout)
+    }
+
+    /// The command as a line of bash.
+    pub fn quoted(&self) -> String {
+        let words = std::iter::once(self.command.get_program()).chain(self.command.get_args());
+        words.map(|word| format!("'{}'", word.to_string_lossy().replace('\'', r"'\''"))).collect::<Vec<_>>().join(" ")
     }
 
     fn line(&self) -> String {
@@ -110,8 +116,10 @@ impl Daemon {
     /// Appends to the log called `name`.
     pub(crate) fn spawn(name: &str, command: &mut Command) -> Result<Self> {
         let log = log_path(name);
-        fs::create_dir_all(log.parent().context("the log has no folder")?)?;
+        fs::create_dir_all(log.parent().context("the log has no directory")?)?;
         let file = File::options().create(true).append(true).open(&log)?;
+        // Most are written in Go, and the lab is short of CPU, not of memory.
+        command.env("GOGC", "200");
         let child =
             command.stdout(file.try_clone()?).stderr(file).spawn().with_context(|| format!("starting {name}"))?;
         Ok(Self { pid: Pid::from_raw(child.id().try_into()?), child: Mutex::new(child), log })

@@ -31,9 +31,9 @@ impl<'a> Story<'a> {
         let names = ["host-1", "host-2", "host-3"];
         let hosts = try_join_all(names.map(RealHost::boot_bare)).await?;
 
-        step("Enrol their agents with `byohctl token create`");
+        step("Enroll their agents with `byohctl token create`");
         let token = management.bootstrap_kubeconfig(namespace).await?;
-        try_join_all(hosts.iter().map(|host| host.enrol(&token, namespace, &[]))).await?;
+        try_join_all(hosts.iter().map(|host| host.enroll(&token, namespace, &[]))).await?;
         eventually("three hosts are Available", async || hosts_in(management, namespace, &["Available"; 3]).await)
             .await?;
         let snapshots = try_join_all(hosts.iter().map(RealHost::snapshot)).await?;

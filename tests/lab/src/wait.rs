@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 /// Far longer than anything should take, because the machine may be very busy.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Whether the lab itself runs under software emulation, as `BYOH_LAB_EMULATED` says. Every deadline is then longer.
 pub(crate) static IS_EMULATED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("BYOH_LAB_EMULATED").is_some());
@@ -17,7 +17,7 @@ pub(crate) fn stretched(limit: Duration) -> Duration {
 
 /// Calls `check` until it succeeds, and returns its value. After three minutes it fails with the last error.
 pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    eventually_within(PATIENCE, what, check).await
+    eventually_within(TIMEOUT, what, check).await
 }
 
 /// [`eventually`] with a deadline of one's own.

@@ -17,8 +17,8 @@ use crate::wait::IS_EMULATED;
 use crate::{Guest, Management, Mirror, NEWEST_KUBERNETES, REGISTRY, Run, eventually_within, paths};
 
 /// Several runs of kubeadm may follow one another.
-const PATIENCE: Duration = Duration::from_secs(600);
-const PATIENCE_WITH_A_GUEST: Duration = Duration::from_secs(1800);
+const TIMEOUT: Duration = Duration::from_secs(600);
+const TIMEOUT_WITH_A_GUEST: Duration = Duration::from_secs(1800);
 /// As in `workload.yaml`.
 const HELLO_PORT: u16 = 30080;
 
@@ -30,7 +30,7 @@ pub struct Workload<'a> {
     endpoint: Ipv4Addr,
     kubeconfig: PathBuf,
     client: OnceCell<Client>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl<'a> Workload<'a> {
@@ -104,7 +104,7 @@ impl<'a> Workload<'a> {
             endpoint,
             kubeconfig: paths::scratch(name)?.join("kubeconfig"),
             client: OnceCell::new(),
-            patience: if guest.is_some() { PATIENCE_WITH_A_GUEST } else { PATIENCE },
+            timeout: if guest.is_some() { TIMEOUT_WITH_A_GUEST } else { TIMEOUT },
         })
     }
 
@@ -175,7 +175,7 @@ impl<'a> Workload<'a> {
 
     /// Waits, and on failure adds what Cluster API and the hosts say.
     async fn until<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        match eventually_within(self.patience, what, check).await {
+        match eventually_within(self.timeout, what, check).await {
             Ok(value) => Ok(value),
             Err(error) => {
                 let cluster = self.management.clusterctl(&["describe", "cluster", &self.name, "-n", &self.namespace]);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bootstrap, unrecorded};
 use crate::agent::cloud_config::scripts::{BOOTCMD, RUNCMD, Script};
-use crate::agent::cloud_config::{CloudConfig, progress};
+use crate::agent::cloud_config::{CloudConfig, command_log};
 use crate::agent::host::{FileLedger, FileWrite, StepFailure, disk};
 
 /// Holds the ID of the boot in which the shell was last started.
@@ -18,7 +18,7 @@ const BOOT_ID: &str = "boot-id";
 const PAUSED: &str = "paused";
 /// Has a link to each written file that a reboot removes. The shell puts a copy beside it.
 pub(super) const VOLATILE: &str = "volatile";
-const VOLATILE_FOLDERS: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
+const VOLATILE_DIRECTORIES: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
 
 /// Outlasts each attempt. A command is known by its list and its place there.
 #[derive(Default, Serialize, Deserialize)]
@@ -40,24 +40,24 @@ impl Bootstrap {
         self.suspect_delayed_reboot()?;
         if let Some((list, progress)) = self.running_list()?
             && let Some(command) = progress.interrupted()
-            && !self.has_fact(list, command, progress::KUBEADM)
+            && !self.has_fact(list, command, command_log::KUBEADM)
         {
-            let fact = |fact| progress::path(&self.dir.join(list), command, fact);
+            let fact = |fact| command_log::path(&self.dir.join(list), command, fact);
             let (mut reboots, key) = (self.reboots()?, (list.to_owned(), command));
-            let is_its_own = fact(progress::REBOOTS).exists();
+            let is_its_own = fact(command_log::REBOOTS).exists();
             if is_its_own { &mut reboots.rebooted } else { &mut reboots.suspected }.insert(key);
             disk::write_record(&self.reboots_path(), &reboots)?;
             if is_its_own {
                 tracing::info!("a bootstrap command has rebooted the host; going on with the next");
-                if !fact(progress::SAVED).exists() {
-                    disk::remove_file(&fact(progress::STATE))?;
+                if !fact(command_log::SAVED).exists() {
+                    disk::remove_file(&fact(command_log::STATE))?;
                 }
                 disk::mark(&self.dir.join(PAUSED))?;
-                disk::mark(&fact(progress::DONE))?;
+                disk::mark(&fact(command_log::DONE))?;
             } else {
                 // The boot is noted first, or a crash here would make one reboot count as two.
                 self.note_boot()?;
-                disk::mark(&fact(progress::REBOOTS))?;
+                disk::mark(&fact(command_log::REBOOTS))?;
             }
         }
         self.note_boot()
@@ -69,7 +69,7 @@ impl Bootstrap {
         let Some(interrupted) = self.progress(RUNCMD)?.interrupted().filter(|_| !self.kubeadm_succeeded()) else {
             return Ok(());
         };
-        let calls_reboot = |command: &usize| self.has_fact(RUNCMD, *command, progress::REBOOTS);
+        let calls_reboot = |command: &usize| self.has_fact(RUNCMD, *command, command_log::REBOOTS);
         let Some(command) = (0..=interrupted).rfind(calls_reboot).filter(|command| *command != interrupted) else {
             return Ok(());
         };
@@ -135,9 +135,9 @@ impl Bootstrap {
 }
 
 pub(super) fn link_volatile_files(dir: &Path, config: &CloudConfig) -> io::Result<()> {
-    let folder = dir.join(VOLATILE);
-    disk::create_private_dir(&folder)?;
-    let is_volatile = |path: &Path| VOLATILE_FOLDERS.iter().any(|folder| path.starts_with(folder));
+    let directory = dir.join(VOLATILE);
+    disk::create_private_dir(&directory)?;
+    let is_volatile = |path: &Path| VOLATILE_DIRECTORIES.iter().any(|directory| path.starts_with(directory));
     let mut volatile = config.files.iter().filter(|(_, file)| is_volatile(&file.path));
-    volatile.try_for_each(|(index, file)| symlink(&file.path, folder.join(format!("{index}.link"))))
+    volatile.try_for_each(|(index, file)| symlink(&file.path, directory.join(format!("{index}.link"))))
 }

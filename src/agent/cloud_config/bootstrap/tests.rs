@@ -9,7 +9,7 @@ use crate::agent::cloud_config::tests::parse;
 use crate::agent::host::testing::until;
 use crate::api::machine::CommandFailurePolicy;
 
-/// As Cluster API writes it. `@` stands for the test's folder.
+/// As Cluster API writes it. `@` stands for the test's directory.
 const JOIN: &str = "@/kubeadm join --config x && echo success > @/sentinel";
 
 struct Host {

@@ -32,7 +32,8 @@ const SYSTEMCTL: &str = r#"systemctl "$@" || echo "systemctl $* failed; see to i
 #[serde(rename_all = "camelCase")]
 pub(super) enum Change {
     /// Removed only if it is empty.
-    Folder(PathBuf),
+    #[serde(rename = "folder")]
+    Directory(PathBuf),
     /// A file that another program may make.
     File(PathBuf),
     /// A new home, with the mounts that it lay on.
@@ -47,7 +48,7 @@ pub(super) enum Change {
         line: AddedLine,
         account_goes: bool,
     },
-    /// A [`FileLedger`] in this subfolder.
+    /// A [`FileLedger`] in this subdirectory.
     Files(String),
     Group(String),
     /// A group from before that is named like a new user, which `userdel` would take along.
@@ -102,13 +103,13 @@ impl<'a> Changes<'a> {
         disk::write_record(&self.path(), &changes).map_err(disk::at(&self.dir))
     }
 
-    /// Makes `folder` and its missing parents.
-    pub(super) fn make_folder(&self, folder: &Path) -> io::Result<()> {
-        let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
-        missing.into_iter().rev().try_for_each(|folder| {
-            self.record(Change::Folder(folder.into()))?;
-            fs::create_dir(folder).map_err(disk::at(folder))?;
-            fs::set_permissions(folder, fs::Permissions::from_mode(0o755))
+    /// Makes `directory` and its missing parents.
+    pub(super) fn make_directory(&self, directory: &Path) -> io::Result<()> {
+        let missing: Vec<_> = directory.ancestors().take_while(|directory| !directory.exists()).collect();
+        missing.into_iter().rev().try_for_each(|directory| {
+            self.record(Change::Directory(directory.into()))?;
+            fs::create_dir(directory).map_err(disk::at(directory))?;
+            fs::set_permissions(directory, fs::Permissions::from_mode(0o755))
         })
     }
 
@@ -141,7 +142,7 @@ impl<'a> Changes<'a> {
 
     async fn take_back(&self, change: Change) -> io::Result<()> {
         match change {
-            Change::Folder(path) => {
+            Change::Directory(path) => {
                 // It is gone, or in use by someone else.
                 let _ = fs::remove_dir(path);
                 Ok(())
@@ -187,8 +188,8 @@ impl<'a> Changes<'a> {
             return Ok(());
         }
         for path in ours.iter().filter(|path| !points.iter().any(|mounted| mounted.starts_with(path))) {
-            let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
-            let removed = if is_folder { fs::remove_dir_all(path) } else { disk::remove_file(path) };
+            let is_directory = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+            let removed = if is_directory { fs::remove_dir_all(path) } else { disk::remove_file(path) };
             removed.map_err(disk::at(path))?;
         }
         Ok(())
@@ -210,4 +211,14 @@ pub(super) fn mounts_around(path: &Path) -> io::Result<Vec<PathBuf>> {
     points.sort();
     points.dedup();
     Ok(points)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_directory_is_stored_as_v0_6_0_stored_it() {
+        assert_eq!(serde_json::json!(Change::Directory("/data".into())), serde_json::json!({"folder": "/data"}));
+    }
 }

@@ -56,7 +56,7 @@ pub(super) fn parse(entries: &[Node]) -> Result<Vec<Mount>, Error> {
         } else if CLOUD_NAME.is_match(device) {
             return Err(invalid("names a cloud's device, which a host lacks; use a path, LABEL= or UUID="));
         } else if !is_mount_point(Path::new(point)) {
-            return Err(invalid("must have a folder under / as its second field"));
+            return Err(invalid("must have a directory under / as its second field"));
         } else {
             let optional = given.get(3).and_then(Node::text).is_some() && has_option(options, "nofail");
             mounts.push(Mount { index, fields, optional });
@@ -73,7 +73,7 @@ fn has_option(options: &str, wanted: &str) -> bool {
     options.split(',').any(|option| option == wanted)
 }
 
-fn folder(field: &str) -> io::Result<PathBuf> {
+fn directory(field: &str) -> io::Result<PathBuf> {
     resolve_links(field.replace(r"\040", " ").as_ref())
 }
 
@@ -84,23 +84,23 @@ impl Mount {
 
     pub(super) async fn apply(&self, changes: &Changes<'_>) -> io::Result<()> {
         let [given_device, given_point, kind, options, dump, pass] = &self.fields;
-        let (device, point) = (device(given_device, Path::new("/sys/block")), folder(given_point)?);
+        let (device, point) = (device(given_device, Path::new("/sys/block")), directory(given_point)?);
         let is_mounted = || Ok::<_, io::Error>(mount_points()?.contains(&point));
         let fstab = Actor::agent().reads(FSTAB.as_ref())?;
         let listed = fstab.lines().find_map(|line| {
             let mut fields = line.split_whitespace();
             let (device, at) = (fields.next()?, fields.next().filter(|at| at.starts_with('/'))?);
-            (!device.starts_with('#') && folder(at).is_ok_and(|at| at == point)).then_some(device)
+            (!device.starts_with('#') && directory(at).is_ok_and(|at| at == point)).then_some(device)
         });
-        let taken = |by: &str| Err(io::Error::other(format!("{by}; remove that, or choose another folder")));
+        let taken = |by: &str| Err(io::Error::other(format!("{by}; remove that, or choose another directory")));
         match listed {
             Some(listed) if listed != device && listed != given_device => {
                 return taken("/etc/fstab has another device there");
             }
             None if is_mounted()? => return taken("something that /etc/fstab lacks is mounted there"),
-            Some(_) => changes.make_folder(&point)?,
+            Some(_) => changes.make_directory(&point)?,
             None => {
-                changes.make_folder(&point)?;
+                changes.make_directory(&point)?;
                 changes.record(Change::Systemctl(vec!["daemon-reload".into()]))?;
                 let line = format!("{device}\t{given_point}\t{kind}\t{options},comment=byoh\t{dump}\t{pass}");
                 changes.add_line(FSTAB, &line, 0o644)?;

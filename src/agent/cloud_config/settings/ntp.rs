@@ -19,7 +19,7 @@ const CLIENTS: [(&str, &str); 6] = [
     ("ntp", "/etc/ntp.conf"),
     ("ntpd", "/etc/ntp.conf"),
 ];
-const UNIT_FOLDERS: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
+const UNIT_DIRECTORIES: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 
 #[derive(Clone, Default)]
 pub(in super::super) struct Ntp {
@@ -43,7 +43,9 @@ pub(super) fn parse(node: &Node) -> Result<Option<Ntp>, Error> {
 
 /// A masked unit is a link to /dev/null.
 fn is_installed(unit: &str, configuration: &str) -> bool {
-    let file = UNIT_FOLDERS.iter().find_map(|folder| Path::new(folder).join(format!("{unit}.service")).metadata().ok());
+    let file = UNIT_DIRECTORIES
+        .iter()
+        .find_map(|directory| Path::new(directory).join(format!("{unit}.service")).metadata().ok());
     file.is_some_and(|file| file.is_file()) && (unit == TIMESYNCD || Path::new(configuration).exists())
 }
 

@@ -26,7 +26,7 @@ const KEYS: [&str; 11] = [
     "ssh_authorized_keys",
 ];
 const SUDOERS: &str = "/etc/sudoers";
-const SUDO_FOLDER: &str = "/etc/sudoers.d";
+const SUDO_DIRECTORY: &str = "/etc/sudoers.d";
 const SUDO_RULES: &str = "/etc/sudoers.d/90-byoh-users";
 
 /// One broken file can take sudo away from everyone.
@@ -154,7 +154,7 @@ impl Account {
         })?;
         let home = resolve_links(&self.home.clone().map_or_else(|| default_home(&self.name), Ok)?)?;
         if !home.try_exists()? {
-            home.parent().map_or(Ok(()), |parent| changes.make_folder(parent))?;
+            home.parent().map_or(Ok(()), |parent| changes.make_directory(parent))?;
             changes.record(Change::Home { mounts: mounts_around(&home)?, path: home })?;
         }
         let mailbox = Path::new("/var/mail").join(&self.name);
@@ -179,13 +179,13 @@ impl Account {
     async fn allow_sudo(&self, changes: &Changes<'_>) -> io::Result<()> {
         let rules = self.sudo_rules.join("\n");
         changes.run("visudo", CHECK_SUDO_RULES, &[&rules]).await?;
-        let includes_folder = |line: &str| {
-            let folder = line.trim().strip_prefix(['#', '@']).and_then(|line| line.strip_prefix("includedir"));
-            folder.is_some_and(|folder| Path::new(folder.trim()) == Path::new(SUDO_FOLDER))
+        let includes_directory = |line: &str| {
+            let directory = line.trim().strip_prefix(['#', '@']).and_then(|line| line.strip_prefix("includedir"));
+            directory.is_some_and(|directory| Path::new(directory.trim()) == Path::new(SUDO_DIRECTORY))
         };
-        // A host without that file has no sudo yet, or one whose own defaults include the folder.
-        if Path::new(SUDOERS).exists() && !Actor::agent().reads(SUDOERS.as_ref())?.lines().any(includes_folder) {
-            changes.add_line(SUDOERS, &format!("#includedir {SUDO_FOLDER}"), 0o440)?;
+        // A host without that file has no sudo yet, or one whose own defaults include the directory.
+        if Path::new(SUDOERS).exists() && !Actor::agent().reads(SUDOERS.as_ref())?.lines().any(includes_directory) {
+            changes.add_line(SUDOERS, &format!("#includedir {SUDO_DIRECTORY}"), 0o440)?;
         }
         let content = format!("{rules}\n").into_bytes();
         let file = FileWrite { path: SUDO_RULES.into(), content, mode: 0o440, owner: Owner::default(), append: true };
@@ -195,17 +195,17 @@ impl Account {
     async fn add_keys(&self, changes: &Changes<'_>, account_goes: bool) -> io::Result<()> {
         let user = User::from_name(&self.name)?.ok_or(io::Error::other("useradd made no such user"))?;
         let actor = Actor { uid: user.uid.as_raw(), gid: user.gid.as_raw() };
-        let (folder, file) = (user.dir.join(".ssh"), user.dir.join(".ssh/authorized_keys"));
-        if !actor.does(|| folder.try_exists()).map_err(disk::at(&folder))? {
-            changes.record(Change::Folder(folder.clone()))?;
-            let make = || DirBuilder::new().mode(0o700).create(&folder);
+        let (directory, file) = (user.dir.join(".ssh"), user.dir.join(".ssh/authorized_keys"));
+        if !actor.does(|| directory.try_exists()).map_err(disk::at(&directory))? {
+            changes.record(Change::Directory(directory.clone()))?;
+            let make = || DirBuilder::new().mode(0o700).create(&directory);
             // A file that write_files put there leaves the home root's.
             let made = if user.dir.metadata().map_err(disk::at(&user.dir))?.uid() == 0 {
-                make().and_then(|()| lchown(&folder, Some(actor.uid), Some(actor.gid)))
+                make().and_then(|()| lchown(&directory, Some(actor.uid), Some(actor.gid)))
             } else {
                 actor.does(make)
             };
-            made.map_err(disk::at(&folder))?;
+            made.map_err(disk::at(&directory))?;
         }
         for key in &self.keys {
             if !has_key(&actor.reads(&file)?, key) {
@@ -214,7 +214,7 @@ impl Account {
                 line.add(0o600)?;
             }
         }
-        changes.run("restorecon", LABEL, &[folder]).await
+        changes.run("restorecon", LABEL, &[directory]).await
     }
 }
 

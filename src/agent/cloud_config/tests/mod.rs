@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::agent::host::{Facts, Interface, NodeNetwork, Owner, Redactor, StepFailure};
 
-/// In the shape that Cluster API's kubeadm bootstrap provider emits. `@` stands for the root folder.
+/// In the shape that Cluster API's kubeadm bootstrap provider emits. `@` stands for the root directory.
 const CLUSTER_API: &str = r#"## template: jinja
 #cloud-config
 
@@ -186,7 +186,7 @@ fn a_refusal_names_the_cause_and_never_quotes_the_data() {
         ("ntp: {servers: [hunter2 prefer]}".into(), "ntp.servers"),
         ("ntp: {ntp_client: hunter2}".into(), "unsupported keys: ntp_client;"),
         ("mounts: [hunter2]".into(), "mounts[0] in the bootstrap data must be a list"),
-        ("mounts: [[hunter2, /a/..]]".into(), "a folder under /"),
+        ("mounts: [[hunter2, /a/..]]".into(), "a directory under /"),
         ("mounts: [[hunter2, none, swap]]".into(), "is swap"),
         ("mounts: [[ephemeral0, /hunter2]]".into(), "a cloud's device"),
         (jinja("runcmd:\n- {{ hunter2 }}"), "line 4: it uses a variable that is not defined"),

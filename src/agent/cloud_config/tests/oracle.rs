@@ -8,10 +8,10 @@ use std::{env, fs};
 use super::*;
 use crate::agent::host::{FileLedger, disk};
 
-/// Its arguments are the data, the instance data and a folder.
+/// Its arguments are the data, the instance data and a directory.
 const CLOUD_INIT: &str = include_str!("oracle.py");
 
-/// `@` stands for a temporary folder.
+/// `@` stands for a temporary directory.
 const CORPUS: [&str; 5] = [
     CLUSTER_API,
     r#"#cloud-config
@@ -110,14 +110,14 @@ fn cloud_init() -> PathBuf {
     python
 }
 
-/// Empties `folder`, and returns the name, mode and content of each file that was in it.
-fn take_files(folder: &Path) -> Vec<String> {
+/// Empties `directory`, and returns the name, mode and content of each file that was in it.
+fn take_files(directory: &Path) -> Vec<String> {
     let describe = |path: PathBuf| match fs::read(&path) {
         Ok(content) => vec![format!("{path:?} {:o} {}", path.metadata().unwrap().mode(), content.escape_ascii())],
         Err(_) => take_files(&path),
     };
-    let files = disk::list(folder).unwrap().into_iter().flat_map(describe).collect();
-    disk::discard_dir(folder).unwrap();
+    let files = disk::list(directory).unwrap().into_iter().flat_map(describe).collect();
+    disk::discard_dir(directory).unwrap();
     files
 }
 

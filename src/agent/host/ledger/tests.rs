@@ -39,14 +39,14 @@ impl Host {
     }
 }
 
-fn snapshot(folder: &Path) -> Vec<String> {
+fn snapshot(directory: &Path) -> Vec<String> {
     let describe = |path: PathBuf| {
         let (meta, link) = (path.symlink_metadata().unwrap(), path.read_link().ok());
         let line =
             format!("{path:?} {:o} {}:{} {link:?} {:?}", meta.mode(), meta.uid(), meta.gid(), fs::read(&path).ok());
         [vec![line], if meta.is_dir() { snapshot(&path) } else { vec![] }].concat()
     };
-    disk::list(folder).unwrap().into_iter().flat_map(describe).collect()
+    disk::list(directory).unwrap().into_iter().flat_map(describe).collect()
 }
 
 #[test]
@@ -146,4 +146,9 @@ fn a_link_that_is_replaced_comes_back_and_its_target_is_never_written() {
     host.ledger.undo().unwrap();
     assert_eq!(fs::read_link(&link).unwrap(), Path::new("old"));
     assert_eq!(disk::list(&host.root).unwrap(), [link, old]);
+}
+
+#[test]
+fn a_missing_directory_is_stored_as_v0_6_0_stored_it() {
+    assert_eq!(serde_json::json!(OriginalFile::NoDirectory), "noFolder");
 }

@@ -7,14 +7,14 @@ use std::{fs, io};
 
 use serde_json::Value;
 
-use super::Baseline;
+use super::PreClaimState;
 use crate::agent::host::{disk, files, mounts};
 
 pub(super) const CONFIG_DIR: &str = "/etc/cni/net.d";
 const FLANNEL_SETTINGS: &str = "/run/flannel/subnet.env";
 
-/// The folders themselves stay: containerd stops if the one that it watches goes.
-const FOLDERS: [&str; 8] = [
+/// The directories themselves stay: containerd stops if the one that it watches goes.
+const DIRECTORIES: [&str; 8] = [
     "/var/lib/cni",
     "/var/lib/calico",
     "/var/lib/kube-router",
@@ -40,13 +40,13 @@ pub(super) struct Plugins {
 }
 
 impl Plugins {
-    pub fn read(baseline: Option<&Baseline>) -> Self {
+    pub fn read(pre_claim: Option<&PreClaimState>) -> Self {
         let mut plugins = Self::default();
-        let folder = files::resolve(Path::new(CONFIG_DIR)).and_then(|folder| disk::list(&folder));
-        for path in folder.unwrap_or_default() {
+        let directory = files::resolve(Path::new(CONFIG_DIR)).and_then(|directory| disk::list(&directory));
+        for path in directory.unwrap_or_default() {
             if is_another_engines(&path) {
                 plugins.shared = true;
-            } else if path.is_file() && !baseline.is_some_and(|baseline| baseline.cni_paths.contains(&path)) {
+            } else if path.is_file() && !pre_claim.is_some_and(|pre_claim| pre_claim.cni_paths.contains(&path)) {
                 plugins.learn(&serde_json::from_slice(&fs::read(path).unwrap_or_default()).unwrap_or_default());
             }
         }
@@ -76,18 +76,20 @@ impl Plugins {
     }
 }
 
-/// The paths in the plugins' folders, down to [`SNAPSHOT_DEPTH`].
+/// The paths in the plugins' directories, down to [`SNAPSHOT_DEPTH`].
 pub(super) fn snapshot() -> io::Result<BTreeSet<PathBuf>> {
     let mut paths = BTreeSet::new();
-    for folder in FOLDERS {
-        add_paths(&files::resolve(Path::new(folder))?, SNAPSHOT_DEPTH, &mut paths)?;
+    for directory in DIRECTORIES {
+        add_paths(&files::resolve(Path::new(directory))?, SNAPSHOT_DEPTH, &mut paths)?;
     }
     Ok(paths)
 }
 
-fn add_paths(folder: &Path, depth: usize, paths: &mut BTreeSet<PathBuf>) -> io::Result<()> {
-    if depth > 0 && is_real_folder(folder) {
-        for path in disk::list(folder).map_err(disk::at(folder))?.into_iter().filter(|path| path.to_str().is_some()) {
+fn add_paths(directory: &Path, depth: usize, paths: &mut BTreeSet<PathBuf>) -> io::Result<()> {
+    if depth > 0 && is_real_directory(directory) {
+        for path in
+            disk::list(directory).map_err(disk::at(directory))?.into_iter().filter(|path| path.to_str().is_some())
+        {
             add_paths(&path, depth - 1, paths)?;
             paths.insert(path);
         }
@@ -95,33 +97,33 @@ fn add_paths(folder: &Path, depth: usize, paths: &mut BTreeSet<PathBuf>) -> io::
     Ok(())
 }
 
-pub(super) fn remove_files(baseline: Option<&Baseline>) -> io::Result<()> {
-    remove_new_in(&FOLDERS, baseline)
+pub(super) fn remove_files(pre_claim: Option<&PreClaimState>) -> io::Result<()> {
+    remove_new_in(&DIRECTORIES, pre_claim)
 }
 
-pub(super) fn remove_new_in(folders: &[&str], baseline: Option<&Baseline>) -> io::Result<()> {
+pub(super) fn remove_new_in(directories: &[&str], pre_claim: Option<&PreClaimState>) -> io::Result<()> {
     let mount_points: Vec<_> = mounts::table()?.into_iter().map(|mount| mount.point).collect();
     let nothing = BTreeSet::new();
-    let earlier = baseline.map_or(&nothing, |baseline| &baseline.cni_paths);
-    for folder in folders {
-        let folder = files::resolve(Path::new(folder))?;
+    let earlier = pre_claim.map_or(&nothing, |pre_claim| &pre_claim.cni_paths);
+    for directory in directories {
+        let directory = files::resolve(Path::new(directory))?;
         let newly_mounted =
-            mount_points.contains(&folder) && !baseline.is_some_and(|b| b.mount_points.contains(&folder));
-        if is_real_folder(&folder) && !newly_mounted {
-            empty(&folder, 1, earlier, &mount_points)?;
+            mount_points.contains(&directory) && !pre_claim.is_some_and(|b| b.mount_points.contains(&directory));
+        if is_real_directory(&directory) && !newly_mounted {
+            empty(&directory, 1, earlier, &mount_points)?;
         }
     }
     Ok(())
 }
 
-/// Removes what is new in `folder`, whose entries are at `depth`. It follows no link and enters no mount.
-fn empty(folder: &Path, depth: usize, earlier: &BTreeSet<PathBuf>, mount_points: &[PathBuf]) -> io::Result<()> {
-    for path in disk::list(folder).map_err(disk::at(folder))? {
+/// Removes what is new in `directory`, whose entries are at `depth`. It follows no link and enters no mount.
+fn empty(directory: &Path, depth: usize, earlier: &BTreeSet<PathBuf>, mount_points: &[PathBuf]) -> io::Result<()> {
+    for path in disk::list(directory).map_err(disk::at(directory))? {
         let was_there = earlier.contains(&path);
         if mount_points.contains(&path) || is_another_engines(&path) || was_there && depth == SNAPSHOT_DEPTH {
             continue;
         }
-        if is_real_folder(&path) {
+        if is_real_directory(&path) {
             empty(&path, depth + 1, earlier, mount_points)?;
             if !was_there && disk::list(&path)?.is_empty() {
                 fs::remove_dir(&path).map_err(disk::at(&path))?;
@@ -133,7 +135,7 @@ fn empty(folder: &Path, depth: usize, earlier: &BTreeSet<PathBuf>, mount_points:
     Ok(())
 }
 
-fn is_real_folder(path: &Path) -> bool {
+fn is_real_directory(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
 }
 
@@ -160,21 +162,21 @@ mod tests {
     #[test]
     fn only_what_the_cluster_added_is_removed() {
         let dir = tempfile::tempdir().unwrap();
-        let (folder, outside) = (dir.path().join("cni"), dir.path().join("outside/file"));
+        let (directory, outside) = (dir.path().join("cni"), dir.path().join("outside/file"));
         let write =
-            |names: &[&str]| names.iter().for_each(|name| disk::write_private(&folder.join(name), b"").unwrap());
+            |names: &[&str]| names.iter().for_each(|name| disk::write_private(&directory.join(name), b"").unwrap());
         write(&["old.conf", "networks/old/1"]);
         let mut earlier = BTreeSet::new();
-        add_paths(&folder, SNAPSHOT_DEPTH, &mut earlier).unwrap();
+        add_paths(&directory, SNAPSHOT_DEPTH, &mut earlier).unwrap();
         let kept = ["old.conf", "networks/old/2", "87-podman.conflist", "new/mounted/data"];
         let removed = ["new.conf", "networks/new/1", "results/a/b/c", "new/file"];
         write(&[kept, removed].concat());
         disk::write_private(&outside, b"").unwrap();
-        std::os::unix::fs::symlink(disk::parent(&outside), folder.join("link")).unwrap();
+        std::os::unix::fs::symlink(disk::parent(&outside), directory.join("link")).unwrap();
 
-        empty(&folder, 1, &earlier, &[folder.join("new/mounted")]).unwrap();
-        assert_eq!(kept.map(|name| folder.join(name).exists()), [true; 4]);
-        assert_eq!(removed.map(|name| folder.join(name).exists()), [false; 4]);
-        assert!(outside.exists() && !folder.join("link").exists() && !folder.join("results").exists());
+        empty(&directory, 1, &earlier, &[directory.join("new/mounted")]).unwrap();
+        assert_eq!(kept.map(|name| directory.join(name).exists()), [true; 4]);
+        assert_eq!(removed.map(|name| directory.join(name).exists()), [false; 4]);
+        assert!(outside.exists() && !directory.join("link").exists() && !directory.join("results").exists());
     }
 }

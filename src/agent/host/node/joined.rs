@@ -11,7 +11,7 @@ use super::{KUBELET_CONF, KUBELET_DIR};
 use crate::client::{self, Backoff, describe, kubeconfig};
 
 /// After a reboot, the API server may need this host's own etcd member before it can answer.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// kubeadm removes it once the kubelet has a certificate of its own, which is the last that it does on a worker.
 const BOOTSTRAP_KUBELET_CONF: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 const API_SERVER_POD: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
@@ -25,7 +25,7 @@ pub async fn has_joined(hostname: &str) -> bool {
     }
     let flags = fs::read_to_string(Path::new(KUBELET_DIR).join("kubeadm-flags.env")).unwrap_or_default();
     let name = hostname_override(&flags).unwrap_or(hostname).to_ascii_lowercase();
-    match tokio::time::timeout(PATIENCE, get_node(&name)).await.unwrap_or_else(|late| Err(late.into())) {
+    match tokio::time::timeout(TIMEOUT, get_node(&name)).await.unwrap_or_else(|late| Err(late.into())) {
         Ok(Some(node)) => !Path::new(API_SERVER_POD).exists() || node.labels().contains_key(CONTROL_PLANE_LABEL),
         Ok(None) => false,
         Err(error) => {

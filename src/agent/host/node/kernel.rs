@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::{Baseline, COMMAND_TIMEOUT};
+use super::{COMMAND_TIMEOUT, PreClaimState};
 use crate::agent::host::{Runner, StepFailure, disk, sysctl};
 
 const ROUTE_LOCALNET: &str = "net/ipv4/conf/all/route_localnet";
@@ -60,21 +60,21 @@ pub(super) fn sysctls() -> BTreeMap<String, String> {
 
 /// kube-proxy turns it on, and adds a rule that keeps other hosts from reaching 127.0.0.1 through it (CVE-2020-8558).
 /// So it must be back before that rule goes. With no record, it goes back to the kernel's default.
-pub(super) fn restore_route_localnet(baseline: Option<&Baseline>) -> Result<(), StepFailure> {
-    let earlier = baseline.and_then(|baseline| baseline.sysctls.get(ROUTE_LOCALNET));
+pub(super) fn restore_route_localnet(pre_claim: Option<&PreClaimState>) -> Result<(), StepFailure> {
+    let earlier = pre_claim.and_then(|pre_claim| pre_claim.sysctls.get(ROUTE_LOCALNET));
     sysctl::set(ROUTE_LOCALNET, earlier.map_or("0", String::as_str))
 }
 
-pub(super) fn restore_sysctls(baseline: &Baseline) {
-    let earlier = baseline.sysctls.iter().filter(|(key, _)| NODE_SYSCTLS.contains(&key.as_str()));
+pub(super) fn restore_sysctls(pre_claim: &PreClaimState) {
+    let earlier = pre_claim.sysctls.iter().filter(|(key, _)| NODE_SYSCTLS.contains(&key.as_str()));
     earlier.for_each(|(key, value)| sysctl::try_to_set(key, value));
 }
 
 /// A change of `ip_forward` overwrites `accept_redirects` and each link's `forwarding`, and so does the change back.
-pub(super) fn restore_what_forwarding_overwrote(baseline: &Baseline) {
-    if sysctl::get(IP_FORWARD).as_ref() == baseline.sysctls.get(IP_FORWARD) {
+pub(super) fn restore_what_forwarding_overwrote(pre_claim: &PreClaimState) {
+    if sysctl::get(IP_FORWARD).as_ref() == pre_claim.sysctls.get(IP_FORWARD) {
         let is_overwritten = |key: &str| key.ends_with("/forwarding") || key.ends_with("/accept_redirects");
-        let earlier = baseline.sysctls.iter().filter(|(key, _)| is_overwritten(key));
+        let earlier = pre_claim.sysctls.iter().filter(|(key, _)| is_overwritten(key));
         earlier.for_each(|(key, value)| sysctl::try_to_set(key, value));
     }
 }
@@ -111,8 +111,8 @@ pub(super) fn has_apparmor_profile() -> bool {
 }
 
 /// containerd loads it again when it next makes a container.
-pub(super) fn unload_apparmor_profile(baseline: &Baseline) {
-    if baseline.had_apparmor_profile == Some(false)
+pub(super) fn unload_apparmor_profile(pre_claim: &PreClaimState) {
+    if pre_claim.had_apparmor_profile == Some(false)
         && has_apparmor_profile()
         && let Err(error) = fs::write(Path::new(APPARMOR).join(".remove"), APPARMOR_PROFILE)
     {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use nix::errno::Errno;
 use rtnetlink::packet_route::route::RouteType;
 
-use super::Baseline;
-use super::baseline::RouteKey;
+use super::PreClaimState;
 use super::cni::Plugins;
+use super::pre_claim::RouteKey;
 use crate::agent::host::network::{self, Address, Link, Network, Route};
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,7 +23,7 @@ const CALICO: u8 = 80;
 
 struct Host<'a> {
     network: &'a Network,
-    baseline: Option<&'a Baseline>,
+    pre_claim: Option<&'a PreClaimState>,
     plugins: &'a Plugins,
 }
 
@@ -39,9 +39,9 @@ pub async fn resolve(endpoint: Option<&str>) -> Vec<IpAddr> {
     Vec::new()
 }
 
-pub(super) async fn clean(baseline: Option<&Baseline>, plugins: &Plugins, endpoint: &[IpAddr]) -> io::Result<()> {
+pub(super) async fn clean(pre_claim: Option<&PreClaimState>, plugins: &Plugins, endpoint: &[IpAddr]) -> io::Result<()> {
     let (network, handle) = (Network::read().await?, network::connect()?);
-    let host = Host { network: &network, baseline, plugins };
+    let host = Host { network: &network, pre_claim, plugins };
     for route in network.routes.iter().filter(|route| host.is_leftover_route(route)) {
         let destination = route.destination.map(|ip| ip.to_string()).unwrap_or_default();
         let result = handle.route().del(route.message.clone()).execute().await;
@@ -77,7 +77,7 @@ impl Host<'_> {
     }
 
     fn is_leftover_link(&self, link: &Link) -> bool {
-        let was_there = self.baseline.is_some_and(|baseline| baseline.links.contains(&link.name));
+        let was_there = self.pre_claim.is_some_and(|pre_claim| pre_claim.links.contains(&link.name));
         if was_there || link.kind.is_empty() || self.network.default_link() == Some(link.index) {
             return false;
         }
@@ -97,7 +97,7 @@ impl Host<'_> {
 
     fn is_leftover_address(&self, address: &Address, endpoint: &[IpAddr]) -> bool {
         let was_there =
-            |address: &Address| self.baseline.is_some_and(|baseline| baseline.addresses.contains(&address.ip));
+            |address: &Address| self.pre_claim.is_some_and(|pre_claim| pre_claim.addresses.contains(&address.ip));
         let Some(link) = self.link(Some(address.link)) else { return false };
         if was_there(address) || !address.permanent || address.ip.is_loopback() {
             return false;
@@ -105,11 +105,11 @@ impl Host<'_> {
         if link.name == SHARED_TUNNEL && self.plugins.types.contains("calico") {
             return true;
         }
-        // A virtual IP is a guest beside the host's own address, which must remain.
+        // A virtual IP is an addition to the host's own address, which must remain.
         let on_link = |other: &&Address| other.link == address.link && other.ip.is_ipv4() == address.ip.is_ipv4();
         let mut neighbours = self.network.addresses.iter().filter(on_link).filter(|other| !other.is_link_local());
         endpoint.contains(&address.ip)
-            && match self.baseline {
+            && match self.pre_claim {
                 Some(_) => {
                     neighbours.any(|other| other.ip != address.ip && (address.stands_alone() || was_there(other)))
                 }
@@ -120,14 +120,14 @@ impl Host<'_> {
     fn is_leftover_route(&self, route: &Route) -> bool {
         let key = RouteKey::from(route);
         let Some(destination) = route.destination.filter(|_| route.prefix > 0) else { return false };
-        if self.baseline.is_some_and(|baseline| baseline.routes.contains(&key)) {
+        if self.pre_claim.is_some_and(|pre_claim| pre_claim.routes.contains(&key)) {
             return false;
         }
         let uses = |plugin| self.plugins.types.contains(plugin);
         let tunnelled = self.link(route.link).is_some_and(|link| link.name == SHARED_TUNNEL);
         // The operator may run BIRD too.
         let bird_is_new =
-            self.baseline.is_some_and(|baseline| baseline.routes.iter().all(|route| route.protocol != BIRD));
+            self.pre_claim.is_some_and(|pre_claim| pre_claim.routes.iter().all(|route| route.protocol != BIRD));
         match key.protocol {
             CALICO => uses("calico"),
             BIRD => uses("calico") && (bird_is_new || tunnelled || route.message.header.kind == RouteType::BlackHole),
@@ -182,10 +182,10 @@ mod tests {
             ("lxcbr0", "bridge", None),
             ("wg0", "wireguard", None),
         ]);
-        let mut baseline = Baseline::default();
-        baseline.links.insert("flannel.7".into());
+        let mut pre_claim = PreClaimState::default();
+        pre_claim.links.insert("flannel.7".into());
         let plugins = Plugins { bridges: ["pods0", "br0"].map(String::from).into(), ..Plugins::default() };
-        let host = Host { network: &network, baseline: Some(&baseline), plugins: &plugins };
+        let host = Host { network: &network, pre_claim: Some(&pre_claim), plugins: &plugins };
         let gone: Vec<_> =
             network.links.iter().filter(|link| host.is_leftover_link(link)).map(|link| &link.name).collect();
         assert_eq!(gone, ["cni0", "pods0", "veth1", "cali0123456789a", "flannel.1"]);
@@ -208,9 +208,10 @@ mod tests {
         ] {
             let mut network = network(&[("eth0", "", None)]);
             network.addresses = addresses.iter().map(|&(ip, prefix)| Address::example(0, ip, prefix)).collect();
-            let mut baseline = Baseline::default();
-            baseline.addresses.extend(earlier.map(|ip| ip.parse::<IpAddr>().unwrap()));
-            let host = Host { network: &network, baseline: earlier.and(Some(&baseline)), plugins: &Plugins::default() };
+            let mut pre_claim = PreClaimState::default();
+            pre_claim.addresses.extend(earlier.map(|ip| ip.parse::<IpAddr>().unwrap()));
+            let host =
+                Host { network: &network, pre_claim: earlier.and(Some(&pre_claim)), plugins: &Plugins::default() };
             let endpoint = [ENDPOINT.parse().unwrap()];
             let gone = network.addresses.iter().filter(|address| host.is_leftover_address(address, &endpoint));
             assert_eq!(
@@ -242,9 +243,9 @@ mod tests {
             (None, route("", 0, BIRD), false),
             (Some(route("172.16.0.0", 16, BIRD)), route("172.17.0.0", 16, BIRD), false),
         ] {
-            let mut baseline = Baseline::default();
-            baseline.routes.extend(earlier.iter().map(RouteKey::from));
-            let host = Host { network: &Network::default(), baseline: Some(&baseline), plugins: &plugins };
+            let mut pre_claim = PreClaimState::default();
+            pre_claim.routes.extend(earlier.iter().map(RouteKey::from));
+            let host = Host { network: &Network::default(), pre_claim: Some(&pre_claim), plugins: &plugins };
             assert_eq!(host.is_leftover_route(&now), goes, "{now:?}");
         }
     }

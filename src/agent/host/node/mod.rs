@@ -1,6 +1,5 @@
 //! The host as a Kubernetes node: whether it is one, and making it a plain host again.
 
-mod baseline;
 mod cni;
 mod joined;
 mod kernel;
@@ -8,6 +7,7 @@ mod links;
 mod nftables;
 mod packet_rules;
 mod pods;
+mod pre_claim;
 mod reboot;
 mod sandboxes;
 mod volumes;
@@ -16,9 +16,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use baseline::Baseline;
 pub use joined::has_joined;
 pub use links::resolve as resolve_endpoint;
+pub use pre_claim::PreClaimState;
 pub use reboot::RebootRequired;
 pub use volumes::{NODE_DATA, node_data_in};
 
@@ -77,7 +77,7 @@ fn is_node_at(root: &Path) -> bool {
 
 /// Undoes what kubeadm and the cluster did to this host. Safe to repeat, and needs no API server.
 ///
-/// `dir` is where [`Baseline::record`] wrote, if it did. `endpoint` is the control plane's host name or address.
+/// `dir` is where [`PreClaimState::record`] wrote, if it did. `endpoint` is the control plane's host name or address.
 /// `reboot` is told of what cannot be undone while the host runs.
 pub async fn reset(
     runner: &Runner,
@@ -85,8 +85,8 @@ pub async fn reset(
     endpoint: Option<&str>,
     reboot: &RebootRequired,
 ) -> Result<(), StepFailure> {
-    let baseline = Baseline::load(dir)?;
-    let baseline = baseline.as_ref();
+    let pre_claim = PreClaimState::load(dir)?;
+    let pre_claim = pre_claim.as_ref();
     // While the cluster's own virtual IP or DNS may still be what answers for the name.
     let endpoint = links::resolve(endpoint).await;
     let etcd_pod = fs::read_to_string(ETCD_POD).ok();
@@ -96,11 +96,11 @@ pub async fn reset(
     // Static pods run on until kubeadm has taken this member out of etcd, which may need its vote.
     let (static_pods, other_pods): (Vec<_>, _) = pods::known().into_iter().partition(|uid| pods::is_static(uid));
     pods::stop(&other_pods).await?;
-    volumes::unmount(runner, baseline, etcd_pod.as_deref(), reboot).await?;
+    volumes::unmount(runner, pre_claim, etcd_pod.as_deref(), reboot).await?;
 
     let mut arguments = Vec::new();
-    if etcd_pod.is_none() && baseline.is_some_and(|baseline| baseline.had_etcd_data) {
-        // That phase empties etcd's default folder even on a host where kubeadm never ran etcd.
+    if etcd_pod.is_none() && pre_claim.is_some_and(|pre_claim| pre_claim.had_etcd_data) {
+        // That phase empties etcd's default directory even on a host where kubeadm never ran etcd.
         arguments.push("--skip-phases=remove-etcd-member".into());
     }
     // kubeadm refuses to guess between two container runtimes.
@@ -116,35 +116,35 @@ pub async fn reset(
 
     sandboxes::end_idle_shims().await;
     kernel::remove_pod_cgroups(runner).await?;
-    let earlier_objects = baseline.and_then(|baseline| baseline.kernel_objects.as_ref());
+    let earlier_objects = pre_claim.and_then(|pre_claim| pre_claim.kernel_objects.as_ref());
     reboot::KernelObjects::observe().added_since(earlier_objects).iter().try_for_each(|kind| reboot.add(kind))?;
 
     // The plugins' files tell which links and routes are theirs, so they go last.
-    let plugins = cni::Plugins::read(baseline);
-    sandboxes::unmount(baseline, &plugins);
-    kernel::restore_route_localnet(baseline)?;
-    packet_rules::clean(runner, baseline, &plugins, Some(reboot).filter(|_| was_node)).await?;
-    links::clean(baseline, &plugins, &endpoint)
+    let plugins = cni::Plugins::read(pre_claim);
+    sandboxes::unmount(pre_claim, &plugins);
+    kernel::restore_route_localnet(pre_claim)?;
+    packet_rules::clean(runner, pre_claim, &plugins, Some(reboot).filter(|_| was_node)).await?;
+    links::clean(pre_claim, &plugins, &endpoint)
         .await
         .map_err(|error| StepFailure::new("cleaning the network", error))?;
-    cni::remove_files(baseline).map_err(|error| StepFailure::new("removing CNI files", error))?;
-    let Some(baseline) = baseline else { return Ok(()) };
-    kernel::restore_sysctls(baseline);
-    kernel::unload_apparmor_profile(baseline);
-    baseline.restore_files()
+    cni::remove_files(pre_claim).map_err(|error| StepFailure::new("removing CNI files", error))?;
+    let Some(pre_claim) = pre_claim else { return Ok(()) };
+    kernel::restore_sysctls(pre_claim);
+    kernel::unload_apparmor_profile(pre_claim);
+    pre_claim.restore_files()
 }
 
 /// The last step of a release, once an installer has turned forwarding off again.
 pub fn restore_network_sysctls(dir: &Path) -> Result<(), StepFailure> {
-    Baseline::load(dir)?.iter().for_each(kernel::restore_what_forwarding_overwrote);
+    PreClaimState::load(dir)?.iter().for_each(kernel::restore_what_forwarding_overwrote);
     Ok(())
 }
 
-/// Removes the CNI configuration that has appeared since the baseline. Installers unpack containerd's sample network,
+/// Removes the CNI configuration that has appeared since the claim. Installers unpack containerd's sample network,
 /// which would win over the cluster's own, and rely on this as v0.5.0 did it.
 pub fn remove_new_cni_config(dir: &Path) -> Result<(), StepFailure> {
-    let Some(baseline) = Baseline::load(dir)? else { return Ok(()) };
-    cni::remove_new_in(&[cni::CONFIG_DIR], Some(&baseline))
+    let Some(pre_claim) = PreClaimState::load(dir)? else { return Ok(()) };
+    cni::remove_new_in(&[cni::CONFIG_DIR], Some(&pre_claim))
         .map_err(|error| StepFailure::new("removing CNI files", error))
 }
 

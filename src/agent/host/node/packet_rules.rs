@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::cni::Plugins;
 use super::nftables::{Ownership, Ruleset};
-use super::{Baseline, COMMAND_TIMEOUT, RebootRequired};
+use super::{COMMAND_TIMEOUT, PreClaimState, RebootRequired};
 use crate::agent::host::{Runner, StepFailure};
 
 const CHAIN_PREFIXES: [&str; 7] = ["KUBE-", "cali-", "FLANNEL-", "CILIUM_", "OLD_CILIUM_", "WEAVE", "ANTREA-"];
@@ -21,14 +21,14 @@ const CNI_CHAIN_PREFIX: &str = "CNI-";
 const CNI_TABLE_PREFIX: &str = "cni_";
 
 /// Which chains and rules are the cluster's.
-struct Judge<'a> {
+struct RuleClassifier<'a> {
     earlier: &'a BTreeSet<String>,
     cni_is_shared: bool,
 }
 
 /// One line for each table, and for each chain and rule that could be taken for the cluster's.
 pub(super) async fn snapshot() -> BTreeSet<String> {
-    let judge = Judge { earlier: &BTreeSet::new(), cni_is_shared: false };
+    let judge = RuleClassifier { earlier: &BTreeSet::new(), cni_is_shared: false };
     let mut lines = ruleset().await.unwrap_or_default().snapshot(&judge);
     lines.extend(legacy_tables());
     for (tool, saved) in saved_iptables().await {
@@ -43,13 +43,15 @@ pub(super) async fn snapshot() -> BTreeSet<String> {
 /// Rules that the host has no tool for stay until it reboots, and `reboot` is told of them.
 pub(super) async fn clean(
     runner: &Runner,
-    baseline: Option<&Baseline>,
+    pre_claim: Option<&PreClaimState>,
     plugins: &Plugins,
     reboot: Option<&RebootRequired>,
 ) -> Result<(), StepFailure> {
     let nothing = BTreeSet::new();
-    let judge =
-        Judge { earlier: baseline.map_or(&nothing, |baseline| &baseline.packet_rules), cni_is_shared: plugins.shared };
+    let judge = RuleClassifier {
+        earlier: pre_claim.map_or(&nothing, |pre_claim| &pre_claim.packet_rules),
+        cni_is_shared: plugins.shared,
+    };
     let saved = saved_iptables().await;
     for (tool, saved) in &saved {
         let removals = judge.removals(tool, saved);
@@ -88,7 +90,7 @@ async fn run_nft(runner: &Runner, commands: Vec<Value>) -> Result<(), StepFailur
     runner.run_script("removing nftables rules", &script, COMMAND_TIMEOUT).await
 }
 
-impl Ownership for Judge<'_> {
+impl Ownership for RuleClassifier<'_> {
     fn is_clusters_table(&self, name: &str) -> bool {
         self.is_named(name, &TABLE_PREFIXES, CNI_TABLE_PREFIX)
     }
@@ -106,7 +108,7 @@ impl Ownership for Judge<'_> {
     }
 }
 
-impl Judge<'_> {
+impl RuleClassifier<'_> {
     fn is_named(&self, name: &str, prefixes: &[&str], cni_prefix: &str) -> bool {
         prefixes.iter().any(|prefix| name.starts_with(prefix)) || !self.cni_is_shared && name.starts_with(cni_prefix)
     }
@@ -246,7 +248,7 @@ COMMIT
     #[test]
     fn the_clusters_rules_go_and_the_operators_stay() {
         let earlier = [":KUBE-OLD", "-A KUBE-OLD -j DROP"].map(|entry| key("iptables", "filter", entry)).into();
-        let removals = Judge { earlier: &earlier, cni_is_shared: true }.removals("iptables", SAVED);
+        let removals = RuleClassifier { earlier: &earlier, cni_is_shared: true }.removals("iptables", SAVED);
         let expected = r#"*filter
 :KUBE-SERVICES - [0:0]
 -D INPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
@@ -257,7 +259,9 @@ COMMIT
 "#;
         assert_eq!(removals, expected);
         assert!(
-            Judge { earlier: &earlier, cni_is_shared: false }.removals("iptables", SAVED).contains("-X CNI-FORWARD\n")
+            RuleClassifier { earlier: &earlier, cni_is_shared: false }
+                .removals("iptables", SAVED)
+                .contains("-X CNI-FORWARD\n")
         );
     }
 }

@@ -13,14 +13,14 @@ use super::KUBELET_DIR;
 use crate::agent::host::{StepFailure, disk, processes};
 
 /// After each signal. A drain has given pods their own grace period, unless the whole cluster is being deleted.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
-pub(super) const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The UIDs of this kubelet's pods. A cluster nested in containers, such as kind, has others.
 pub(super) fn known() -> BTreeSet<String> {
     // The logs, named <namespace>_<pod>_<uid>, outlast a reset that was interrupted.
-    let folders = [Path::new(KUBELET_DIR).join("pods"), "/var/log/pods".into()];
-    let paths = folders.iter().flat_map(|folder| disk::list(folder).unwrap_or_default());
+    let directories = [Path::new(KUBELET_DIR).join("pods"), "/var/log/pods".into()];
+    let paths = directories.iter().flat_map(|directory| disk::list(directory).unwrap_or_default());
     paths.filter_map(|path| Some(path.file_name()?.to_str()?.rsplit('_').next()?.to_owned())).collect()
 }
 
@@ -31,7 +31,7 @@ pub(super) fn is_static(uid: &str) -> bool {
 
 pub(super) async fn stop(uids: &[String]) -> Result<(), StepFailure> {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let mut signalled = BTreeSet::new();
         while Instant::now() < deadline {
             let running = running(uids);
@@ -42,7 +42,7 @@ pub(super) async fn stop(uids: &[String]) -> Result<(), StepFailure> {
                 // It may have ended by itself meanwhile.
                 let _ = kill(pid, signal);
             }
-            sleep(LOOK_INTERVAL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
     running(uids).first().map_or(Ok(()), |(pid, uid)| {

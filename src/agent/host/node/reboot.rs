@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::agent::host::{StepFailure, disk, sysctl};
 
 /// Where Cilium and Calico pin their eBPF objects. Programs also hang on links and cgroups, with no pin to show it.
-const BPF_FOLDERS: [&str; 2] = ["/sys/fs/bpf", "/sys/fs/bpf/tc/globals"];
+const BPF_DIRECTORIES: [&str; 2] = ["/sys/fs/bpf", "/sys/fs/bpf/tc/globals"];
 const BPF_PREFIXES: [&str; 3] = ["cilium", "calico", "cali_"];
 
 /// Counted and not named, since the kernel numbers them anew at each boot.
@@ -25,15 +25,15 @@ pub(super) struct KernelObjects {
 
 impl KernelObjects {
     pub fn observe() -> Self {
-        let count = |folder: &str, prefixes: &[&str]| {
+        let count = |directory: &str, prefixes: &[&str]| {
             let is_counted = |path: &&PathBuf| {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
                 prefixes.iter().any(|prefix| name.starts_with(prefix))
             };
-            disk::list(Path::new(folder)).unwrap_or_default().iter().filter(is_counted).count()
+            disk::list(Path::new(directory)).unwrap_or_default().iter().filter(is_counted).count()
         };
         Self {
-            bpf_pins: BPF_FOLDERS.iter().map(|folder| count(folder, &BPF_PREFIXES)).sum(),
+            bpf_pins: BPF_DIRECTORIES.iter().map(|directory| count(directory, &BPF_PREFIXES)).sum(),
             rbd_devices: count("/sys/bus/rbd/devices", &[""]),
             iscsi_sessions: count("/sys/class/iscsi_session", &["session"]),
             nvme_connections: count("/sys/class/nvme-fabrics/ctl", &["nvme"]),

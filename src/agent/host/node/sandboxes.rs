@@ -8,8 +8,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::time::{Instant, sleep};
 
-use super::pods::{LOOK_INTERVAL, PATIENCE};
-use super::{Baseline, cni::Plugins};
+use super::pods::{POLL_INTERVAL, TIMEOUT};
+use super::{PreClaimState, cni::Plugins};
 use crate::agent::host::{mounts, processes};
 
 /// Each keeps a pod's network namespace alive, and with it the pod's link.
@@ -17,8 +17,9 @@ const NETWORK_NAMESPACES: &str = "/run/netns/cni-";
 const SHARED_MEMORY: &str = "/run/containerd/io.containerd.grpc.v1.cri/sandboxes/";
 
 /// Call it once the pods have ended. These mounts hold no data, so a failure is only logged.
-pub(super) fn unmount(baseline: Option<&Baseline>, plugins: &Plugins) {
-    let was_there = |point: &Path| baseline.is_some_and(|baseline| baseline.mount_points.iter().any(|it| it == point));
+pub(super) fn unmount(pre_claim: Option<&PreClaimState>, plugins: &Plugins) {
+    let was_there =
+        |point: &Path| pre_claim.is_some_and(|pre_claim| pre_claim.mount_points.iter().any(|it| it == point));
     for point in mounts::mount_points().unwrap_or_default().iter().filter(|point| !was_there(point)) {
         let starts_with = |prefix| point.to_string_lossy().starts_with(prefix);
         let is_namespace = starts_with(NETWORK_NAMESPACES) && !plugins.shared;
@@ -41,7 +42,7 @@ pub(super) async fn end_idle_shims() {
             && namespace(&pid.to_string()) == namespace("self")
     };
     // One may still be running runc. One that stays busy has a container that someone started by hand.
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let shims: Vec<_> = processes::all().filter(is_ours).collect();
         if shims.is_empty() || Instant::now() > deadline {
@@ -51,7 +52,7 @@ pub(super) async fn end_idle_shims() {
             // It may have ended by itself meanwhile.
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }
-        sleep(LOOK_INTERVAL).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 

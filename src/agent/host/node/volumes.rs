@@ -1,4 +1,4 @@
-//! Clears the folders that `kubeadm reset` empties of every mount, since it would delete straight across one.
+//! Clears the directories that `kubeadm reset` empties of every mount, since it would delete straight across one.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Baseline, ETCD_DIR, KUBELET_DIR, PKI_DIR, RebootRequired};
+use super::{ETCD_DIR, KUBELET_DIR, PKI_DIR, PreClaimState, RebootRequired};
 use crate::agent::host::mounts::{self, Mount};
 use crate::agent::host::{Runner, Step, StepFailure, disk, files};
 
@@ -24,7 +24,7 @@ const EMPTIED_BY_KUBEADM: [&str; 7] = [
     "/var/run/kubernetes",
 ];
 
-/// What etcd keeps in its folder, and then what kubeadm and the kubelet keep in the kubelet's.
+/// What etcd keeps in its directory, and then what kubeadm and the kubelet keep in the kubelet's.
 pub const NODE_DATA: [&str; 16] = [
     "member",
     "actuated_pods_state",
@@ -57,7 +57,8 @@ pub(super) fn note_node(dir: &Path, etcd_pod: Option<&str>) -> Result<bool, Step
     let path = dir.join(NODE_RECORD);
     if etcd_pod.is_some() || (super::is_node() && !path.exists()) {
         let record = NodeRecord { etcd_dir: etcd_pod.map(|pod| etcd_data_dir(pod).unwrap_or(ETCD_DIR).into()) };
-        disk::write_record(&path, &record).map_err(|error| StepFailure::new("recording the node's folders", error))?;
+        disk::write_record(&path, &record)
+            .map_err(|error| StepFailure::new("recording the node's directories", error))?;
     }
     Ok(path.exists())
 }
@@ -66,7 +67,7 @@ pub(super) fn note_node(dir: &Path, etcd_pod: Option<&str>) -> Result<bool, Step
 /// empty it, since all else on it is someone else's.
 pub fn node_data_in(dir: &Path, point: &Path) -> io::Result<&'static [&'static str]> {
     let Some(record) = disk::read_record::<NodeRecord>(&dir.join(NODE_RECORD))? else { return Ok(&[]) };
-    let is_at = |folder: &Path| files::resolve(folder).is_ok_and(|folder| folder == point);
+    let is_at = |directory: &Path| files::resolve(directory).is_ok_and(|directory| directory == point);
     let (of_etcd, of_kubelet) = NODE_DATA.split_at(1);
     Ok(match record.etcd_dir {
         Some(etcd_dir) if is_at(&etcd_dir) => of_etcd,
@@ -81,31 +82,33 @@ enum Next<'a> {
     /// The operator's mount, which we may neither remove nor leave to kubeadm.
     Blocked {
         mount: &'a Path,
-        folder: &'a Path,
+        directory: &'a Path,
     },
     Clear,
 }
 
 pub(super) async fn unmount(
     runner: &Runner,
-    baseline: Option<&Baseline>,
+    pre_claim: Option<&PreClaimState>,
     etcd_pod: Option<&str>,
     reboot: &RebootRequired,
 ) -> Result<(), StepFailure> {
     let failed = |error: io::Error| StepFailure::new(STEP, error);
-    let folders = EMPTIED_BY_KUBEADM.into_iter().chain(etcd_pod.and_then(etcd_data_dir));
-    let folders =
-        folders.map(|folder| files::resolve(Path::new(folder))).collect::<io::Result<Vec<_>>>().map_err(failed)?;
-    let earlier = baseline.map(|baseline| &baseline.mount_points[..]);
+    let directories = EMPTIED_BY_KUBEADM.into_iter().chain(etcd_pod.and_then(etcd_data_dir));
+    let directories = directories
+        .map(|directory| files::resolve(Path::new(directory)))
+        .collect::<io::Result<Vec<_>>>()
+        .map_err(failed)?;
+    let earlier = pre_claim.map(|pre_claim| &pre_claim.mount_points[..]);
     // One unmount can take others with it, so the table is read anew each time.
     for _ in 0..=mounts::table().map_err(failed)?.len() {
-        match next(&mounts::table().map_err(failed)?, &folders, earlier) {
+        match next(&mounts::table().map_err(failed)?, &directories, earlier) {
             Next::Clear => return Ok(()),
             Next::Unmount(point) => unmount_one(runner, point, reboot).await?,
-            Next::Blocked { mount, folder } => {
-                let (mount, folder) = (mount.display(), folder.display());
+            Next::Blocked { mount, directory } => {
+                let (mount, directory) = (mount.display(), directory.display());
                 let cause = format!(
-                    "{mount} was mounted before this host was claimed, but lies in {folder}, which kubeadm reset \
+                    "{mount} was mounted before this host was claimed, but lies in {directory}, which kubeadm reset \
                      empties; unmount it, or mount it elsewhere"
                 );
                 return Err(StepFailure::new(STEP, cause));
@@ -114,7 +117,7 @@ pub(super) async fn unmount(
     }
     Err(StepFailure::new(
         STEP,
-        format!("something keeps mounting under {KUBELET_DIR} or kubeadm's other folders; stop it"),
+        format!("something keeps mounting under {KUBELET_DIR} or kubeadm's other directories; stop it"),
     ))
 }
 
@@ -141,17 +144,19 @@ async fn unmount_one(runner: &Runner, point: &Path, reboot: &RebootRequired) -> 
 }
 
 /// `earlier` are the mount points from before the claim, if they are known.
-fn next<'a>(table: &'a [Mount], folders: &'a [PathBuf], earlier: Option<&[PathBuf]>) -> Next<'a> {
+fn next<'a>(table: &'a [Mount], directories: &'a [PathBuf], earlier: Option<&[PathBuf]>) -> Next<'a> {
     let mut removable = Vec::new();
     for (position, Mount { point, .. }) in table.iter().enumerate() {
-        let Some(folder) = folders.iter().filter(|folder| point.starts_with(folder)).min() else { continue };
+        let Some(directory) = directories.iter().filter(|directory| point.starts_with(directory)).min() else {
+            continue;
+        };
         let beneath = table[..position].iter().filter(|mount| mount.point == *point).count();
         let was_there = earlier.map(|points| points.iter().filter(|earlier| *earlier == point).count() > beneath);
-        let is_volume = ["pods", "plugins"].iter().any(|name| point.starts_with(folder.join(name)));
+        let is_volume = ["pods", "plugins"].iter().any(|name| point.starts_with(directory.join(name)));
         match was_there {
-            // A disk for this very folder, which holds just what a reset is meant to delete.
-            Some(true) | None if point == folder => {}
-            Some(true) if !is_volume => return Next::Blocked { mount: point, folder },
+            // A disk for this very directory, which holds just what a reset is meant to delete.
+            Some(true) | None if point == directory => {}
+            Some(true) if !is_volume => return Next::Blocked { mount: point, directory },
             _ => removable.push(point.as_path()),
         }
     }
@@ -185,11 +190,11 @@ mod tests {
             let parent = table.iter().rfind(|mount| point.starts_with(&mount.point)).map_or(0, |mount| mount.id);
             table.push(Mount { id, parent, point });
         }
-        let folders = ["/kubelet", "/etcd"].map(PathBuf::from);
+        let directories = ["/kubelet", "/etcd"].map(PathBuf::from);
         let earlier: Option<Vec<_>> = earlier.map(|points| points.iter().map(PathBuf::from).collect());
         let mut order = Vec::new();
         loop {
-            match next(&table.clone(), &folders, earlier.as_deref()) {
+            match next(&table.clone(), &directories, earlier.as_deref()) {
                 Next::Clear => return Ok(order),
                 Next::Blocked { mount, .. } => return Err(mount.display().to_string()),
                 Next::Unmount(point) => {
@@ -225,7 +230,7 @@ mod tests {
     }
 
     #[test]
-    fn etcds_folder_may_be_another() {
+    fn etcds_directory_may_be_another() {
         assert_eq!(etcd_data_dir("    - --name=a\n    - --data-dir=/srv/my etcd\n    - --x\n"), Some("/srv/my etcd"));
     }
 }

@@ -88,21 +88,21 @@ impl Config {
             self.set(&["plugins", runtime, "restrict_oom_score_adj"], true)?;
         }
         self.use_systemd_cgroups()?;
-        settings.cni_dir.map_or(Ok(()), |folder| self.use_cni_dir(folder))?;
+        settings.cni_dir.map_or(Ok(()), |directory| self.use_cni_dir(directory))?;
         if !settings.registries.is_empty() {
             self.keep_hosts_dir_in_use()?;
         }
         registries::configure(self, &["plugins", images, "registry"], settings)
     }
 
-    /// A config that names no folder has containerd's default, which is ours too.
-    fn use_cni_dir(&mut self, folder: &str) -> Result<(), String> {
+    /// A config that names no directory has containerd's default, which is ours too.
+    fn use_cni_dir(&mut self, directory: &str) -> Result<(), String> {
         let [single, several] = ["bin_dir", "bin_dirs"].map(|name| ["plugins", self.runtime_plugin(), "cni", name]);
         let listed = self.strings(&several);
         match self.string(&single) {
-            Some(_) => self.set(&single, folder),
-            None if listed.is_empty() || listed.contains(&folder) => Ok(()),
-            None => self.set(&several, Array::from_iter([folder].into_iter().chain(listed))),
+            Some(_) => self.set(&single, directory),
+            None if listed.is_empty() || listed.contains(&directory) => Ok(()),
+            None => self.set(&several, Array::from_iter([directory].into_iter().chain(listed))),
         }
     }
 
@@ -199,7 +199,7 @@ pub(super) fn join<'a>(section: &[&'a str], keys: &[&'a str]) -> Vec<&'a str> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::api::properties::{damaged, seeded};
+    use crate::api::tests::properties::{damaged, seeded};
 
     pub const SETTINGS: Settings = Settings {
         sandbox_image: "example.org/pause:3.10",
@@ -268,7 +268,7 @@ pub mod tests {
     }
 
     #[test]
-    fn a_list_of_hosts_folders_does_not_hide_our_mirrors() {
+    fn a_list_of_hosts_directories_does_not_hide_our_mirrors() {
         let registries = [Registry { name: "docker.io".into(), server: Default::default(), mirrors: Vec::new() }];
         let settings = Settings { registries: &registries, ..SETTINGS };
         for (version, plugin, containerd, path, local_pull) in [

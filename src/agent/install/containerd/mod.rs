@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use self::config::{Config, Settings};
 use super::{
     Installation,
+    binaries::is_writable,
     commands::{ask, minor, on_path, version_in},
-    earlier::Earlier,
-    programs::is_writable,
+    pre_install::PreInstallState,
     read,
     systemd::{self, Unit},
 };
@@ -103,13 +103,13 @@ impl Found {
         }
     }
 
-    /// Where containerd is to look for CNI plugins, unless the operator has chosen a folder and filled it.
-    pub fn folder_for_plugins(&self) -> Result<Option<PathBuf>, StepFailure> {
+    /// Where containerd is to look for CNI plugins, unless the operator has chosen a directory and filled it.
+    pub fn directory_for_plugins(&self) -> Result<Option<PathBuf>, StepFailure> {
         let configured = load(&self.config, OLDEST, None)?.cni_dir();
         let chosen =
-            configured.filter(|folder| !PACKAGED_CNI_DIRS.iter().any(|packaged| folder == Path::new(packaged)));
-        let folder = chosen.unwrap_or_else(|| CNI_DIR.into());
-        Ok(Some(folder).filter(|folder| folder == Path::new(CNI_DIR) || !folder.join("loopback").exists()))
+            configured.filter(|directory| !PACKAGED_CNI_DIRS.iter().any(|packaged| directory == Path::new(packaged)));
+        let directory = chosen.unwrap_or_else(|| CNI_DIR.into());
+        Ok(Some(directory).filter(|directory| directory == Path::new(CNI_DIR) || !directory.join("loopback").exists()))
     }
 }
 
@@ -126,7 +126,7 @@ fn unusable(config: &Path, cause: &str) -> StepFailure {
     StepFailure::new(format!("editing {}", config.display()), format!("{cause}; correct that file"))
 }
 
-pub async fn start(installation: &Installation<'_>, plan: &Plan, earlier: &Earlier) -> Result<(), StepFailure> {
+pub async fn start(installation: &Installation<'_>, plan: &Plan, earlier: &PreInstallState) -> Result<(), StepFailure> {
     let found = &earlier.containerd;
     let program = found.program.clone().unwrap_or_else(|| earlier.bin_dir.join("containerd"));
     let version = version_of(&program).await?;
@@ -224,7 +224,7 @@ fn imports(path: &Path, config: &Config) -> Vec<PathBuf> {
     patterns.flat_map(expand).filter(|file| file.is_file() && file != path).collect()
 }
 
-fn add_unit(installation: &Installation, program: &Path, earlier: &Earlier) -> Result<(), StepFailure> {
+fn add_unit(installation: &Installation, program: &Path, earlier: &PreInstallState) -> Result<(), StepFailure> {
     let variable = |name: &str| env::var(name).ok();
     let no_proxy = installation.runner.proxy_bypass.no_proxy(variable);
     let proxy = proxy_settings(|name| no_proxy.clone().filter(|_| name == "NO_PROXY").or_else(|| variable(name)));

@@ -15,7 +15,7 @@ const HOSTS_DIR: &str = "/etc/containerd/certs.d";
 /// Edits the config's registry `section`, and returns the files to write beside it.
 pub fn configure(config: &mut Config, section: &[&str], settings: &Settings) -> Result<Vec<(PathBuf, String)>, String> {
     let key = join(section, &["config_path"]);
-    let configured = config.string(&key).and_then(|folders| folders.split(':').next()).map(PathBuf::from);
+    let configured = config.string(&key).and_then(|directories| directories.split(':').next()).map(PathBuf::from);
     // containerd refuses config_path beside these older settings, so a config that has them gets more of the same.
     let has_tls = |host: &String| config.get(&join(section, &["configs", host, "tls"])).is_some();
     let is_inline = configured.is_none()
@@ -27,13 +27,13 @@ pub fn configure(config: &mut Config, section: &[&str], settings: &Settings) -> 
 
     let mut files = Vec::new();
     for registry in settings.registries {
-        let folder = configured.as_deref().unwrap_or(Path::new(HOSTS_DIR)).join(&registry.name);
+        let directory = configured.as_deref().unwrap_or(Path::new(HOSTS_DIR)).join(&registry.name);
         for (index, endpoint) in endpoints(registry).enumerate() {
             let host = host(registry, endpoint);
             if let Some(ca) = &endpoint.access.ca {
-                files.push((ca_file(&folder, index), ca.clone()));
+                files.push((ca_file(&directory, index), ca.clone()));
                 if is_inline {
-                    let path = ca_file(&folder, index).display().to_string();
+                    let path = ca_file(&directory, index).display().to_string();
                     config.set(&join(section, &["configs", host, "tls", "ca_file"]), path)?;
                 }
             }
@@ -44,7 +44,7 @@ pub fn configure(config: &mut Config, section: &[&str], settings: &Settings) -> 
         }
         let urls: Array = endpoints(registry).map(|endpoint| &endpoint.url).filter(|url| !url.is_empty()).collect();
         if !is_inline {
-            files.push((folder.join("hosts.toml"), hosts_file(registry, &folder)));
+            files.push((directory.join("hosts.toml"), hosts_file(registry, &directory)));
         } else if !urls.is_empty() {
             let name = if registry.name == "_default" { "*" } else { &registry.name };
             config.set(&join(section, &["mirrors", name, "endpoint"]), urls)?;
@@ -70,13 +70,13 @@ fn host<'a>(registry: &'a Registry, endpoint: &'a Endpoint) -> &'a str {
     }
 }
 
-fn ca_file(folder: &Path, index: usize) -> PathBuf {
-    folder.join(format!("byoh-ca-{index}.crt"))
+fn ca_file(directory: &Path, index: usize) -> PathBuf {
+    directory.join(format!("byoh-ca-{index}.crt"))
 }
 
-fn hosts_file(registry: &Registry, folder: &Path) -> String {
+fn hosts_file(registry: &Registry, directory: &Path) -> String {
     let options = |index, endpoint: &Endpoint| {
-        let ca = Value::from(ca_file(folder, index).display().to_string());
+        let ca = Value::from(ca_file(directory, index).display().to_string());
         let ca = endpoint.access.ca.as_ref().map(|_| format!("ca = {ca}\n")).unwrap_or_default();
         let has_path = endpoint.url.split('/').nth(3).is_some();
         format!("{ca}{}", if has_path { "override_path = true\n" } else { "" })
@@ -119,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn mirrors_go_to_the_hosts_own_folder_and_logins_to_the_config() {
+    fn mirrors_go_to_the_hosts_own_directory_and_logins_to_the_config() {
         let (text, files) =
             configured("version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry]\nconfig_path = '/a:/b'\n");
         let [(ca, pem), (hosts, content)] = &files[..] else { panic!("{files:?}") };

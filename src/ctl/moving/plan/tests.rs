@@ -27,14 +27,14 @@ fn cluster(name: &str) -> Vec<Item> {
     let claim = json!({"id": "claim1", "byoMachine": name, "machine": name, "cluster": name});
     let [cluster, plane, machine] = ["Cluster", "OtherControlPlane", "Machine"].map(|kind| format!("{kind}/{name}"));
     let files = json!([{"contentFrom": {"secret": {"name": "login"}}}, {"contentFrom": {"secret": {"name": name}}}]);
-    let wishes = json!({"installerRef": {"kind": "K8sInstallerConfigTemplate", "name": name}});
+    let requirements = json!({"installerRef": {"kind": "K8sInstallerConfigTemplate", "name": name}});
     vec![
         item(&cluster, &[], json!({"topology": {"classRef": {"name": "class"}}})),
         item(&plane, &[&cluster], json!({"files": files})),
         item(&machine, &[&plane], json!({})),
         item(&format!("ByoMachine/{name}"), &[&machine], json!({"pick": {"host": name, "claimID": "claim1"}})),
         item(&format!("ByoHost/{name}"), &[], json!({"claim": claim})),
-        item(&format!("ByoMachineTemplate/{name}"), &[&cluster], json!({"template": {"spec": wishes}})),
+        item(&format!("ByoMachineTemplate/{name}"), &[&cluster], json!({"template": {"spec": requirements}})),
         item(&format!("K8sInstallerConfigTemplate/{name}"), &[], json!({"secretRef": {"name": "mirror"}})),
         item(&format!("Secret/{name}"), &[], Value::Null),
         item(&format!("Secret/{name}-ca"), &[], Value::Null),
@@ -59,8 +59,8 @@ fn namespace() -> Vec<Item> {
     [cluster("a"), cluster("a-b"), common].concat()
 }
 
-fn with_fate(plan: &Plan, wanted: Fate) -> BTreeSet<&str> {
-    plan.iter().filter(|(_, fate)| *fate == wanted).map(|(item, _)| item.uid()).collect()
+fn with_fate(plan: &Plan, wanted: MoveAction) -> BTreeSet<&str> {
+    plan.iter().filter(|(_, action)| *action == wanted).map(|(item, _)| item.uid()).collect()
 }
 
 const LIBRARY: [&str; 4] =
@@ -72,8 +72,8 @@ fn a_cluster_takes_its_own_and_copies_what_is_shared() {
     let items = namespace();
     for name in ["a", "a-b"] {
         let (plan, own) = (Graph::new(&items).plan("n", &[name]), cluster(name));
-        assert_eq!(with_fate(&plan, Fate::Move), own.iter().map(Item::uid).collect());
-        assert_eq!(with_fate(&plan, Fate::Copy), LIBRARY.into_iter().chain(SHARED).collect());
+        assert_eq!(with_fate(&plan, MoveAction::Move), own.iter().map(Item::uid).collect());
+        assert_eq!(with_fate(&plan, MoveAction::Copy), LIBRARY.into_iter().chain(SHARED).collect());
     }
 }
 
@@ -81,8 +81,8 @@ fn a_cluster_takes_its_own_and_copies_what_is_shared() {
 fn what_only_moving_clusters_share_moves_with_them() {
     let items = namespace();
     let plan = Graph::new(&items).plan("n", &["a", "a-b"]);
-    assert_eq!(with_fate(&plan, Fate::Copy), LIBRARY.into());
-    assert!(with_fate(&plan, Fate::Move).is_superset(&SHARED.into()));
+    assert_eq!(with_fate(&plan, MoveAction::Copy), LIBRARY.into());
+    assert!(with_fate(&plan, MoveAction::Move).is_superset(&SHARED.into()));
     assert_eq!(plan.len(), items.len() - ["Secret/unrelated", "ByoHost/free", "ByoHost/orphaned"].len());
 }
 
@@ -91,8 +91,8 @@ fn a_reference_from_outside_keeps_a_secret_but_never_a_cluster() {
     let spec = json!({"clusterRef": {"kind": "Cluster", "name": "a"}, "caSecretName": "a-ca"});
     let items = [namespace(), vec![item("Addon/watcher", &[], spec)]].concat();
     let plan = Graph::new(&items).plan("n", &["a"]);
-    assert!(with_fate(&plan, Fate::Copy).contains("Secret/a-ca"));
-    assert!(with_fate(&plan, Fate::Move).contains("Cluster/a"));
+    assert!(with_fate(&plan, MoveAction::Copy).contains("Secret/a-ca"));
+    assert!(with_fate(&plan, MoveAction::Move).contains("Cluster/a"));
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub async fn run(table: &mut Table) -> Result<()> {
     let management = Management::start(Options::default()).await?;
     let host = StandInHost::boot("idle").await?;
     let token = management.bootstrap_kubeconfig("default").await?;
-    let running = host.enrol(&token, "default", &["--skip-installation"]).await?;
+    let running = host.enroll(&token, "default", &["--skip-installation"]).await?;
     let is_online = async || {
         let wait = ["wait", "byohost/idle", "--for=condition=Ready", "--timeout=0"];
         management.kubectl(&wait).ok().await

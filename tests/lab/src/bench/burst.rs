@@ -25,7 +25,7 @@ pub async fn run(table: &mut Table, claims: u32) -> Result<()> {
     let (start, patches) = (Instant::now(), claims * PATCHES_PER_CLAIM);
     let plain = each(0..patches, async |number| plain_patch(&site, number, claims).await);
     let reads_beside_patches = beside_a_reader(&site, plain).await?;
-    let floor = start.elapsed();
+    let baseline = start.elapsed();
 
     let start = Timestamp::now();
     site.management.manager().start(&[]).await?;
@@ -35,11 +35,14 @@ pub async fn run(table: &mut Table, claims: u32) -> Result<()> {
     let end = writes.iter().map(|write| write.answered).max().context("the manager wrote nothing")?;
     let took = Duration::try_from(end.duration_since(start))?;
 
-    let ratio = took.div_duration_f64(floor);
+    let ratio = took.div_duration_f64(baseline);
     table.add(
-        Row::new(format!("{0} machines claim {0} hosts", count(claims)), format!("{}, {ratio:.2} floors", time(took)))
-            .floor(format!("{}: {} plain patches from {CLIENTS} clients", time(floor), count(patches)))
-            .goal(format!("{GOAL} floors"), ratio <= GOAL),
+        Row::new(
+            format!("{0} machines claim {0} hosts", count(claims)),
+            format!("{}, {ratio:.2} times the baseline", time(took)),
+        )
+        .baseline(format!("{}: {} plain patches from {CLIENTS} clients", time(baseline), count(patches)))
+        .goal(format!("{GOAL} times"), ratio <= GOAL),
     );
     let (each, cpu) = (writes.len() as f64 / f64::from(claims), Process::manager()?.cpu()? / claims);
     table.add(Row::new("The manager's cost of each claim", format!("{each:.2} writes, {} of CPU", time(cpu))));
@@ -47,7 +50,7 @@ pub async fn run(table: &mut Table, claims: u32) -> Result<()> {
     table.add(Row::new("Its writes in flight, at most", most).goal(MOST_IN_FLIGHT, most <= MOST_IN_FLIGHT));
     table.add(
         Row::new("Another client's read meanwhile, the median", time(percentile(&reads_beside_claims, 50)))
-            .floor(format!("{}: beside the plain patches", time(percentile(&reads_beside_patches, 50)))),
+            .baseline(format!("{}: beside the plain patches", time(percentile(&reads_beside_patches, 50)))),
     );
     Ok(())
 }

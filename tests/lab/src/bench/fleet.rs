@@ -18,10 +18,10 @@ const SETTLED_AFTER: Duration = Duration::from_secs(5);
 pub async fn run(table: &mut Table, hosts: u32) -> Result<()> {
     let site = Site::start().await?;
     site.until_quiet().await?;
-    let floor = format!("{:.1} MiB: no hosts", Process::manager()?.peak_mib()?);
+    let baseline = format!("{:.1} MiB: no hosts", Process::manager()?.peak_mib()?);
     let memory = |with: String, peak: f64, goal: f64| {
         Row::new(format!("The manager's peak memory, {with}"), format!("{peak:.1} MiB"))
-            .floor(&floor)
+            .baseline(&baseline)
             .goal(format!("{goal} MiB"), peak <= goal)
     };
 
@@ -52,13 +52,13 @@ async fn start(table: &mut Table, site: &Site, hosts: u32) -> Result<()> {
     site.management.manager().stop().await?;
     let start = Instant::now();
     site.get("byohosts").await?;
-    let (floor, start) = (start.elapsed(), Instant::now());
+    let (baseline, start) = (start.elapsed(), Instant::now());
     site.management.manager().start(&[]).await?;
     let took = site.until_quiet().await? - start;
     let measured = format!("{}, {} of CPU", time(took), time(Process::manager()?.cpu()?));
     table.add(
         Row::new(format!("The manager starts and looks at each of {} hosts", count(hosts)), measured)
-            .floor(format!("{}: one list of the hosts", time(floor))),
+            .baseline(format!("{}: one list of the hosts", time(baseline))),
     );
     Ok(())
 }

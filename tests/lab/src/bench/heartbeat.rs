@@ -41,7 +41,7 @@ pub async fn measure(table: &mut Table, site: &Site, hosts: u32) -> Result<Cost>
     let cost = Cost { hosts, by_host: percentile(&by_host, 50), by_admin: percentile(&by_admin, 50) };
     table.add(
         Row::new(format!("A heartbeat among {} RoleBindings, the median", count(hosts)), time(cost.by_host))
-            .floor(format!("{}: by an administrator", time(cost.by_admin))),
+            .baseline(format!("{}: by an administrator", time(cost.by_admin))),
     );
     Ok(cost)
 }

@@ -14,7 +14,7 @@ const WARM_TARGET: Duration = Duration::from_secs(5);
 pub async fn run(table: &mut Table) -> Result<()> {
     let management = Management::start(Options::default()).await?;
     let host = RealHost::boot_bare("host").await?;
-    host.enrol(&management.bootstrap_kubeconfig("default").await?, "default", &[]).await?;
+    host.enroll(&management.bootstrap_kubeconfig("default").await?, "default", &[]).await?;
     let mut times = Vec::new();
     for round in 0..=WARM_ROUNDS {
         let name = format!("round-{round}");

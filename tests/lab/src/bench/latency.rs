@@ -14,7 +14,7 @@ use super::table::{Row, Table, count, percentile, time};
 
 const ROUNDS: usize = 21;
 const GOAL: Duration = Duration::from_millis(30);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Claim {
     host: String,
@@ -28,7 +28,7 @@ struct Hosts(BoxStream<'static, kube::Result<WatchEvent<DynamicObject>>>);
 /// Leaves every host free again.
 pub async fn run(table: &mut Table, site: &Site, hosts: u32) -> Result<()> {
     let mut changes = Hosts::watch(site).await?;
-    let (mut new, mut freed, mut floor) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut new, mut freed, mut baseline) = (Vec::new(), Vec::new(), Vec::new());
     for round in 0..ROUNDS {
         let (first, second) = (format!("first-{hosts}-{round}"), format!("second-{hosts}-{round}"));
         site.add_machine(&first, &json!({})).await?;
@@ -46,15 +46,15 @@ pub async fn run(table: &mut Table, site: &Site, hosts: u32) -> Result<()> {
 
         release(site, &mut changes, &second, &claim).await?;
         until_it_says(site, &format!("byohosts/{}", claim.host), r#""phase":"Available""#).await?;
-        floor.push(two_patches(site, round).await?);
+        baseline.push(two_patches(site, round).await?);
     }
-    let floor = format!("{}: two patches in a row", time(percentile(&floor, 50)));
+    let baseline = format!("{}: two patches in a row", time(percentile(&baseline, 50)));
     let first = format!("The first claim of a new manager among {} hosts, which connects to the cluster", count(hosts));
     table.add(Row::new(first, time(new[0])));
     for (what, times) in [("A new machine", new), ("A freed host", freed)] {
         let (work, median) =
             (format!("{what} to its claim among {} hosts, the median", count(hosts)), percentile(&times, 50));
-        table.add(Row::new(work, time(median)).floor(&floor).goal(time(GOAL), median <= GOAL));
+        table.add(Row::new(work, time(median)).baseline(&baseline).goal(time(GOAL), median <= GOAL));
     }
     Ok(())
 }
@@ -111,7 +111,7 @@ impl Hosts {
 
     async fn next(&mut self, wanted: impl Fn(&DynamicObject) -> bool) -> Result<DynamicObject> {
         loop {
-            match tokio::time::timeout(PATIENCE, self.0.try_next()).await??.context("the watch has ended")? {
+            match tokio::time::timeout(TIMEOUT, self.0.try_next()).await??.context("the watch has ended")? {
                 WatchEvent::Modified(host) if wanted(&host) => return Ok(host),
                 _ => {}
             }

@@ -1,4 +1,4 @@
-//! `make bench`. Each part has a management cluster of its own; `docs/performance.md` gives the method.
+//! `make bench`. Each part has a management cluster of its own; `docs/reference/performance.md` gives the method.
 
 mod agent;
 mod burst;

@@ -1,4 +1,4 @@
-//! The figures, as the Markdown table in `docs/performance.md`.
+//! The figures, as the Markdown table in `docs/reference/performance.md`.
 
 use std::fmt::{self, Display};
 use std::time::Duration;
@@ -10,7 +10,7 @@ pub struct Table(Vec<Row>);
 pub struct Row {
     work: String,
     measured: String,
-    floor: String,
+    baseline: String,
     goal: String,
     missed: bool,
 }
@@ -21,8 +21,8 @@ impl Row {
     }
 
     /// What the same run measured without our part of the work.
-    pub fn floor(self, floor: impl Display) -> Self {
-        Self { floor: floor.to_string(), ..self }
+    pub fn baseline(self, baseline: impl Display) -> Self {
+        Self { baseline: baseline.to_string(), ..self }
     }
 
     pub fn goal(self, goal: impl Display, met: bool) -> Self {
@@ -44,13 +44,13 @@ impl Table {
 
 impl Display for Row {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "| {} | {} | {} | {} |", self.work, self.measured, self.floor, self.goal)
+        write!(formatter, "| {} | {} | {} | {} |", self.work, self.measured, self.baseline, self.goal)
     }
 }
 
 impl Display for Table {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(formatter, "| Work | Measured | Floor | Goal |\n|---|---|---|---|")?;
+        writeln!(formatter, "| Work | Measured | Baseline | Goal |\n|---|---|---|---|")?;
         self.0.iter().try_for_each(|row| writeln!(formatter, "{row}"))
     }
 }

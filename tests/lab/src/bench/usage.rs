@@ -17,10 +17,11 @@ impl Process {
     /// The lab's one process of this program. The lab sees no others.
     pub fn of(program: &str) -> Result<Self> {
         let name = &program[..program.len().min(NAME_LENGTH)];
-        let runs_it = |folder: &PathBuf| fs::read_to_string(folder.join("comm")).is_ok_and(|it| it.trim_end() == name);
+        let runs_it =
+            |directory: &PathBuf| fs::read_to_string(directory.join("comm")).is_ok_and(|it| it.trim_end() == name);
         let found: Vec<_> = fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(runs_it).collect();
-        let [folder] = &found[..] else { bail!("{} processes run {program}", found.len()) };
-        Ok(Self(folder.clone()))
+        let [directory] = &found[..] else { bail!("{} processes run {program}", found.len()) };
+        Ok(Self(directory.clone()))
     }
 
     pub fn manager() -> Result<Self> {

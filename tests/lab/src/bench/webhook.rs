@@ -21,7 +21,7 @@ const CONNECTIONS: usize = 25;
 const GOAL: Duration = Duration::from_millis(2);
 
 struct Times {
-    floor: Vec<Duration>,
+    baseline: Vec<Duration>,
     reviews: Vec<Duration>,
     /// The manager's, for all the reviews.
     cpu: Duration,
@@ -34,11 +34,11 @@ pub async fn run(table: &mut Table) -> Result<()> {
     let kubeconfig = site.management.kubeconfig_for("caller", None)?.replace(site.management.server(), &address);
     // On one thread, or the time that the caller's threads take to wake each other would count as the webhook's.
     let call = move || Builder::new_current_thread().enable_all().build()?.block_on(measure(&kubeconfig, review));
-    let Times { floor, reviews, cpu } = spawn_blocking(call).await??;
+    let Times { baseline, reviews, cpu } = spawn_blocking(call).await??;
 
     let row = |name, percent, measured: String| {
         Row::new(format!("The webhook at {} requests a second, the {name}", count(PER_SECOND)), measured)
-            .floor(format!("{}: empty requests", time(percentile(&floor, percent))))
+            .baseline(format!("{}: empty requests", time(percentile(&baseline, percent))))
     };
     let (median, slow) = (percentile(&reviews, 50), percentile(&reviews, 99));
     table.add(row("median", 50, format!("{}, {} of CPU", time(median), time(cpu / REQUESTS))));
@@ -52,10 +52,10 @@ async fn measure(kubeconfig: &str, review: Arc<String>) -> Result<Times> {
     // The API server has its connections open, too.
     try_join_all((0..CONNECTIONS).map(|_| ask())).await?;
     offer(PER_SECOND, ask).await?;
-    let floor = offer(REQUESTS, || ask_for_nothing(client.clone())).await?;
+    let baseline = offer(REQUESTS, || ask_for_nothing(client.clone())).await?;
     let before = Process::manager()?.cpu()?;
     let reviews = offer(REQUESTS, ask).await?;
-    Ok(Times { floor, reviews, cpu: Process::manager()?.cpu()? - before })
+    Ok(Times { baseline, reviews, cpu: Process::manager()?.cpu()? - before })
 }
 
 /// The commonest request, with a host as it really was before and after.

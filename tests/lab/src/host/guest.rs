@@ -11,7 +11,7 @@ use crate::network::{self, Tap};
 use crate::process::{self, Daemon, Run};
 use crate::{eventually_within, namespaces, paths, portable, registry};
 
-const BOOT_PATIENCE: Duration = Duration::from_secs(600);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The emulator forgets its translations at each switch of process, and translates a program anew at each new address.
 /// So timers are coarse, and addresses are not random. The second CPU is turned on after the boot, in which the kernel
 /// patches its own code: qemu 7.2 may run a stale translation of that on another CPU.
@@ -52,7 +52,7 @@ pub struct Guest {
     name: String,
     address: Ipv4Addr,
     /// Its disks and its SSH key.
-    folder: PathBuf,
+    directory: PathBuf,
     qemu: Daemon,
     _tap: Tap,
 }
@@ -63,7 +63,7 @@ impl Guest {
         let root = paths::tool(&format!("guest-{}/root", spec.root)).canonicalize();
         let root = root.with_context(|| format!("the lab has no guest {}; run `make vm-test`", spec.root))?;
         let (id, address) = (paths::unique(name), network::new_node_address()?);
-        let folder = namespaces::state().join(&id);
+        let directory = namespaces::state().join(&id);
 
         let (architecture, agent) = match spec.root {
             "arm64" => (ARM64, &[(paths::tool("arm64-agent"), portable::AGENT)][..]),
@@ -71,21 +71,24 @@ impl Guest {
         };
 
         let mut build = process::command("unshare");
-        build.arg("--mount").args([&paths::script("guest-disk.sh"), &root, &folder]).args([name, &address.to_string()]);
+        build
+            .arg("--mount")
+            .args([&paths::script("guest-disk.sh"), &root, &directory])
+            .args([name, &address.to_string()]);
         build.args(agent.iter().map(|(source, target)| mount(source, target, "ro")));
         build.args(spec.files.iter().map(|(source, target)| mount(source, target, "ro")));
         Run::new(build).ok().await?;
 
         let tap = Tap::plug()?;
         let mut qemu = process::command(architecture.qemu);
-        qemu.current_dir(&folder).args(architecture.machine).args(QEMU_OPTIONS.split_whitespace());
+        qemu.current_dir(&directory).args(architecture.machine).args(QEMU_OPTIONS.split_whitespace());
         qemu.args(["-m", &format!("{}G", spec.memory_gib)]);
         qemu.arg("-kernel").arg(root.join("vmlinuz")).arg("-initrd").arg(root.join("initrd.img"));
         qemu.args(["-append", &format!("{KERNEL_ARGUMENTS} {}", architecture.kernel_arguments)]);
         qemu.args(["-netdev", &format!("tap,id=lab,ifname={},script=no,downscript=no", tap.name)]);
         qemu.args(["-device", &format!("virtio-net-pci,netdev=lab,romfile=,mac={}", network::mac(address))]);
         let qemu = Daemon::spawn(&format!("{id}/console"), &mut qemu)?;
-        let guest = Self { name: name.to_owned(), address, folder, qemu, _tap: tap };
+        let guest = Self { name: name.to_owned(), address, directory, qemu, _tap: tap };
         guest.wait_for_boot("").await?;
         Ok(guest)
     }
@@ -117,7 +120,7 @@ impl Guest {
             "-o",
             "ServerAliveInterval=60",
         ]);
-        ssh.arg("-i").arg(self.folder.join("key")).arg(format!("{user}@{}", self.address));
+        ssh.arg("-i").arg(self.directory.join("key")).arg(format!("{user}@{}", self.address));
         ssh.arg(format!("bash -c '{}'", script.replace('\'', r"'\''")));
         Run::new(ssh)
     }
@@ -144,7 +147,7 @@ impl Guest {
     async fn wait_for_boot(&self, earlier: &str) -> Result<String> {
         let script = "systemctl is-system-running --wait >/dev/null; cat /proc/sys/kernel/random/boot_id";
         let what = format!("{} boots", self.name);
-        let booted = eventually_within(BOOT_PATIENCE, &what, async || {
+        let booted = eventually_within(BOOT_TIMEOUT, &what, async || {
             if self.qemu.exited().is_some() || self.qemu.log().contains("Kernel panic") {
                 return Ok(None);
             }
@@ -159,6 +162,6 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         // qemu ends just after this. Whatever is left goes with the lab.
-        let _ = std::fs::remove_dir_all(&self.folder);
+        let _ = std::fs::remove_dir_all(&self.directory);
     }
 }

@@ -27,13 +27,13 @@ use crate::{cgroup, paths, portable};
 
 /// These would reach past the namespaces, to the machine's kernel.
 pub const DROPPED_CAPABILITIES: &str = "-sys_module,-sys_time,-sys_rawio,-syslog,-audit_control,-audit_read";
-/// Where `enrol` puts the bootstrap kubeconfig.
+/// Where `enroll` puts the bootstrap kubeconfig.
 pub const BOOTSTRAP_KUBECONFIG: &str = "/etc/byoh/bootstrap-kubeconfig";
 
 /// A host of either kind. It is gone when dropped.
 pub struct Host {
     name: String,
-    /// Its folder among the logs.
+    /// Its directory among the logs.
     id: String,
     address: Ipv4Addr,
     /// The tool that holds its root.
@@ -106,7 +106,7 @@ impl Host {
         Run::new(self.enter(&[])).args(["cat", "--", path]).ok().await
     }
 
-    /// Replaces a file at a stroke, making its folder if need be.
+    /// Replaces a file atomically, making its directory if need be.
     pub async fn write(&self, path: &str, content: &str) -> Result<()> {
         let script = r#"mkdir -p "${1%/*}/" && cat >"$1.new" && mv "$1.new" "$1""#;
         Run::new(self.enter(&[])).args(["sh", "-c", script, "write", path]).stdin(content).ok().await.map(drop)
@@ -204,7 +204,7 @@ fn mount(source: &Path, target: &str, mode: &str) -> String {
     format!("{}:{target}:{mode}", source.display())
 }
 
-/// The arguments with which an agent enrols into `namespace`, followed by `more`.
-fn enrolment_args<'a>(namespace: &'a str, more: &[&'a str]) -> Vec<&'a str> {
+/// The arguments with which an agent enrolls into `namespace`, followed by `more`.
+fn enrollment_args<'a>(namespace: &'a str, more: &[&'a str]) -> Vec<&'a str> {
     [&["--bootstrap-kubeconfig", BOOTSTRAP_KUBECONFIG, "--namespace", namespace], more].concat()
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 
-use super::{BOOTSTRAP_KUBECONFIG, Host, Snapshot, enrolment_args, mount};
+use super::{BOOTSTRAP_KUBECONFIG, Host, Snapshot, enrollment_args, mount};
 use crate::paths::{self, KUBERNETES, OLD_KUBERNETES};
 use crate::registry::{self, REGISTRY};
 use crate::{namespaces, network};
@@ -65,8 +65,8 @@ impl RealHost {
             mount(&paths::script("snapshot.sh"), "/opt/lab/snapshot", "ro"),
         ];
         mounts.extend(more);
-        for folder in [KUBERNETES, OLD_KUBERNETES].map(|version| format!("kubernetes-{version}")) {
-            mounts.push(mount(&paths::tool(&folder), &format!("/opt/lab/{folder}"), "ro"));
+        for directory in [KUBERNETES, OLD_KUBERNETES].map(|version| format!("kubernetes-{version}")) {
+            mounts.push(mount(&paths::tool(&directory), &format!("/opt/lab/{directory}"), "ro"));
         }
         let host = Host {
             name: hostname.to_owned(),
@@ -88,9 +88,9 @@ impl RealHost {
 
     /// Writes the bootstrap kubeconfig, and enables and restarts the shipped unit with it in `namespace`, and with
     /// `more_args`.
-    pub async fn enrol(&self, bootstrap_kubeconfig: &str, namespace: &str, more_args: &[&str]) -> Result<()> {
+    pub async fn enroll(&self, bootstrap_kubeconfig: &str, namespace: &str, more_args: &[&str]) -> Result<()> {
         let unit = fs::read_to_string(paths::checkout("config/agent/byoh-hostagent.service"))?;
-        let args = enrolment_args(namespace, more_args).join(" ");
+        let args = enrollment_args(namespace, more_args).join(" ");
         self.write(BOOTSTRAP_KUBECONFIG, bootstrap_kubeconfig).await?;
         self.write("/etc/systemd/system/byoh-hostagent.service", &unit).await?;
         self.write("/etc/default/byoh-hostagent", &format!("BYOH_AGENT_ARGS=\"{args}\"\n")).await?;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
-use super::{BOOTSTRAP_KUBECONFIG, DROPPED_CAPABILITIES, Host, enrolment_args, mount};
+use super::{BOOTSTRAP_KUBECONFIG, DROPPED_CAPABILITIES, Host, enrollment_args, mount};
 use crate::process::{self, Daemon};
 use crate::{eventually, network, paths};
 
@@ -88,9 +88,9 @@ impl StandInHost {
     }
 
     /// Writes the bootstrap kubeconfig, and starts the agent with it in `namespace`, and with `more_args`.
-    pub async fn enrol(&self, bootstrap_kubeconfig: &str, namespace: &str, more_args: &[&str]) -> Result<Agent> {
+    pub async fn enroll(&self, bootstrap_kubeconfig: &str, namespace: &str, more_args: &[&str]) -> Result<Agent> {
         self.write(BOOTSTRAP_KUBECONFIG, bootstrap_kubeconfig).await?;
-        self.start_agent(&enrolment_args(namespace, more_args)).await
+        self.start_agent(&enrollment_args(namespace, more_args)).await
     }
 
     /// Starts an agent as root, with just these arguments.

@@ -20,12 +20,12 @@ const CONTROLLERS: &str = "bootstrapsigner,tokencleaner,csrsigning,csrapproving,
 
 pub(super) struct ControlPlane {
     pub(super) name: String,
-    pub(super) folder: PathBuf,
+    pub(super) directory: PathBuf,
     pub(super) authority: Authority,
     pub(super) server: String,
     pub(super) kubeconfig: PathBuf,
     pub(super) client: Client,
-    /// The folder of its programs.
+    /// The directory of its programs.
     programs: PathBuf,
     api_server: Mutex<Daemon>,
     api_server_args: Vec<String>,
@@ -38,28 +38,28 @@ impl ControlPlane {
     pub(super) async fn start(version: &str, api_server_args: &[String]) -> Result<Self> {
         let programs = paths::tool(&format!("kubernetes-{version}"));
         let name = paths::unique("management");
-        let folder = paths::scratch(&name)?;
+        let directory = paths::scratch(&name)?;
         let port = Port::plug(network::new_address()?)?;
         let server = format!("https://{}:6443", port.address);
 
         let authority = Authority::new(&name)?;
-        authority.credentials().write(&folder.join("ca"))?;
+        authority.credentials().write(&directory.join("ca"))?;
         let names = vec![port.address.to_string(), "127.0.0.1".into(), "kubernetes".into()];
-        authority.issue("kube-apiserver", None, names)?.write(&folder.join("serving"))?;
-        authority.issue("service-accounts", None, Vec::new())?.write(&folder.join("tokens"))?;
-        fs::write(folder.join("audit-policy.yaml"), audit::POLICY)?;
+        authority.issue("kube-apiserver", None, names)?.write(&directory.join("serving"))?;
+        authority.issue("service-accounts", None, Vec::new())?.write(&directory.join("tokens"))?;
+        fs::write(directory.join("audit-policy.yaml"), audit::POLICY)?;
         let admin = authority.kubeconfig_for_user(&server, "admin", Some("system:masters"))?;
-        let kubeconfig = folder.join("admin.kubeconfig");
+        let kubeconfig = directory.join("admin.kubeconfig");
         fs::write(&kubeconfig, &admin)?;
 
-        let etcd = start_etcd(&name, &folder, &port)?;
-        let api_server = start_api_server(&programs, &name, &folder, &port, api_server_args)?;
+        let etcd = start_etcd(&name, &directory, &port)?;
+        let api_server = start_api_server(&programs, &name, &directory, &port, api_server_args)?;
         let client = kubernetes::client(&admin).await?;
         until_ready(&api_server, &client).await?;
         let (api_server, api_server_args) = (Mutex::new(api_server), api_server_args.to_vec());
         Ok(Self {
             name,
-            folder,
+            directory,
             authority,
             server,
             kubeconfig,
@@ -77,7 +77,7 @@ impl ControlPlane {
         api_server.signal(Signal::SIGKILL);
         api_server.wait().await?;
         meanwhile.await;
-        *api_server = start_api_server(&self.programs, &self.name, &self.folder, &self.port, &self.api_server_args)?;
+        *api_server = start_api_server(&self.programs, &self.name, &self.directory, &self.port, &self.api_server_args)?;
         until_ready(&api_server, &self.client).await
     }
 
@@ -93,7 +93,7 @@ impl ControlPlane {
             "--kube-api-burst=400",
         ];
         let mut command = self.port.command();
-        command.arg(self.programs.join("kube-controller-manager")).current_dir(&self.folder);
+        command.arg(self.programs.join("kube-controller-manager")).current_dir(&self.directory);
         command.args(with_overrides(&args.map(String::from), extra_args));
         Daemon::spawn(&format!("{}/kube-controller-manager", self.name), &mut command)
     }
@@ -116,9 +116,9 @@ fn audit_log(name: &str) -> PathBuf {
     log_path(&format!("{name}/audit"))
 }
 
-fn start_etcd(name: &str, folder: &Path, port: &Port) -> Result<Daemon> {
+fn start_etcd(name: &str, directory: &Path, port: &Port) -> Result<Daemon> {
     let mut command = port.command();
-    command.arg(paths::tool("etcd/etcd")).current_dir(folder).args([
+    command.arg(paths::tool("etcd/etcd")).current_dir(directory).args([
         "--data-dir=etcd",
         "--unsafe-no-fsync",
         "--log-level=warn",
@@ -129,7 +129,13 @@ fn start_etcd(name: &str, folder: &Path, port: &Port) -> Result<Daemon> {
     Daemon::spawn(&format!("{name}/etcd"), &mut command)
 }
 
-fn start_api_server(programs: &Path, name: &str, folder: &Path, port: &Port, extra_args: &[String]) -> Result<Daemon> {
+fn start_api_server(
+    programs: &Path,
+    name: &str,
+    directory: &Path,
+    port: &Port,
+    extra_args: &[String],
+) -> Result<Daemon> {
     let args = [
         &format!("--advertise-address={}", port.address),
         "--etcd-servers=http://127.0.0.1:2379",
@@ -152,9 +158,9 @@ fn start_api_server(programs: &Path, name: &str, folder: &Path, port: &Port, ext
         "--audit-log-maxsize=10000",
     ];
     let mut command = port.command();
-    command.arg(programs.join("kube-apiserver")).current_dir(folder);
+    command.arg(programs.join("kube-apiserver")).current_dir(directory);
     command.args(with_overrides(&args.map(String::from), extra_args));
     // Webhooks without a caBundle are checked against these roots, which saves rewriting every CRD.
-    command.env("SSL_CERT_FILE", folder.join("ca/tls.crt")).env("GOGC", "200");
+    command.env("SSL_CERT_FILE", directory.join("ca/tls.crt"));
     Daemon::spawn(&format!("{name}/kube-apiserver"), &mut command)
 }

@@ -47,12 +47,12 @@ impl Controller {
         let container =
             each(&pod["containers"]).find(|it| it["name"] == "manager").context("no container is called manager")?;
         let name = paths::unique(&deployment.name_any());
-        let folder = paths::scratch(&name)?;
+        let directory = paths::scratch(&name)?;
         let port = Port::plug(network::new_address()?)?;
 
         let account = text(&pod["serviceAccountName"]);
         let token = token(cluster, &namespace, account).await?;
-        let kubeconfig = folder.join("kubeconfig");
+        let kubeconfig = directory.join("kubeconfig");
         fs::write(&kubeconfig, cluster.authority.kubeconfig(&cluster.server, &namespace, &json!({"token": token})))?;
         let mut env = vec![("KUBECONFIG".to_owned(), kubeconfig.display().to_string())];
         for variable in each(&container["env"]) {
@@ -70,7 +70,7 @@ impl Controller {
         };
         let args: Vec<_> = each(&container["args"]).map(expand).collect();
 
-        let cert_dir = folder.join("certificates");
+        let cert_dir = directory.join("certificates");
         if !mount_secret(cluster, &namespace, pod, &cert_dir).await? {
             let mut names = certificate_names(cluster, provider, pod).await?;
             names.push(port.address.to_string());
@@ -237,14 +237,14 @@ async fn token(cluster: &ControlPlane, namespace: &str, account: &str) -> Result
     Ok(text(&answer["status"]["token"]).to_owned())
 }
 
-/// Writes the pod's Secret to `folder`, if it exists. One that cert-manager is to make does not.
-async fn mount_secret(cluster: &ControlPlane, namespace: &str, pod: &Value, folder: &Path) -> Result<bool> {
+/// Writes the pod's Secret to `directory`, if it exists. One that cert-manager is to make does not.
+async fn mount_secret(cluster: &ControlPlane, namespace: &str, pod: &Value, directory: &Path) -> Result<bool> {
     let name = each(&pod["volumes"]).find_map(|volume| volume["secret"]["secretName"].as_str());
     let secrets = Api::<Secret>::namespaced(cluster.client.clone(), namespace);
     let Some(secret) = secrets.get_opt(name.context("the pod mounts no Secret")?).await? else { return Ok(false) };
-    fs::create_dir_all(folder)?;
+    fs::create_dir_all(directory)?;
     for (key, value) in secret.data.unwrap_or_default() {
-        fs::write(folder.join(key), value.0)?;
+        fs::write(directory.join(key), value.0)?;
     }
     Ok(true)
 }

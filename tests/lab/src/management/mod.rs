@@ -22,7 +22,7 @@ use crate::kubernetes::{api, apply, each};
 use crate::process::{self, Daemon, Run};
 use crate::{eventually, paths};
 
-/// Cluster API's providers: the name of the binary and of the repository's folder, clusterctl's name, type and file.
+/// Cluster API's providers: the name of the binary and of the repository's directory, clusterctl's name, type and file.
 const CLUSTER_API: [(&str, &str, &str, &str); 3] = [
     ("cluster-api", "cluster-api", "CoreProvider", "core"),
     ("bootstrap-kubeadm", "kubeadm", "BootstrapProvider", "bootstrap"),
@@ -198,6 +198,14 @@ impl Management {
         self.clusterctl.as_admin(&paths::binary("byohctl").unwrap_or_else(|_| "./byohctl".into())).args(args)
     }
 
+    /// A bash script, run as an operator would run it: with kubectl, clusterctl and byohctl on its PATH.
+    pub fn shell(&self, script: &str) -> Result<Run> {
+        let binaries = [paths::kubernetes_tool("kubectl"), self.clusterctl.program.clone(), paths::binary("byohctl")?];
+        let directories = binaries.iter().filter_map(|binary| binary.parent()).map(Path::to_owned);
+        let path = std::env::join_paths(directories.chain(std::env::split_paths(paths::SYSTEM_PATH)))?;
+        Ok(self.clusterctl.as_admin("bash".as_ref()).env("PATH", path).args(["-euo", "pipefail", "-c", script]))
+    }
+
     /// `kubectl apply` of these manifests.
     pub async fn apply(&self, namespace: &str, manifests: &str) -> Result<()> {
         self.kubectl(&["apply", "-n", namespace, "-f", "-"]).stdin(manifests).ok().await.map(drop)
@@ -223,7 +231,7 @@ async fn prepare_manager(cluster: &ControlPlane, options: &Options) -> Result<Co
     Ok(manager.customise(&options.manager_args, &options.manager_env))
 }
 
-/// clusterctl, with a home folder whose configuration names only local repositories.
+/// clusterctl, with a home directory whose configuration names only local repositories.
 struct Clusterctl {
     program: PathBuf,
     home: PathBuf,
@@ -233,16 +241,16 @@ struct Clusterctl {
 impl Clusterctl {
     fn configure(tools: &Path, cluster: &ControlPlane, components: &Path) -> Result<Self> {
         let mut providers = vec![json!({"name": "byoh", "type": "InfrastructureProvider", "url": components})];
-        providers.extend(CLUSTER_API.map(|(folder, name, kind, file)| {
-            let url = tools.join(format!("repository/{folder}/latest/{file}-components.yaml"));
+        providers.extend(CLUSTER_API.map(|(directory, name, kind, file)| {
+            let url = tools.join(format!("repository/{directory}/latest/{file}-components.yaml"));
             json!({"name": name, "type": kind, "url": url})
         }));
         let config =
             json!({"providers": providers, "CLUSTER_TOPOLOGY": "true", "CLUSTERCTL_DISABLE_VERSIONCHECK": "true"});
-        let home = cluster.folder.join("home");
-        let folder = home.join(if cluster.is_oldest() { ".cluster-api" } else { ".config/cluster-api" });
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join("clusterctl.yaml"), config.to_string())?;
+        let home = cluster.directory.join("home");
+        let directory = home.join(if cluster.is_oldest() { ".cluster-api" } else { ".config/cluster-api" });
+        fs::create_dir_all(&directory)?;
+        fs::write(directory.join("clusterctl.yaml"), config.to_string())?;
         Ok(Self { program: tools.join("clusterctl"), home, kubeconfig: cluster.kubeconfig.clone() })
     }
 

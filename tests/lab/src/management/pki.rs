@@ -19,10 +19,10 @@ pub struct Credentials {
 
 impl Credentials {
     /// Writes `tls.crt` and `tls.key`.
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        fs::create_dir_all(folder)?;
-        fs::write(folder.join("tls.key"), &self.key)?;
-        Ok(fs::write(folder.join("tls.crt"), &self.certificate)?)
+    pub fn write(&self, directory: &Path) -> Result<()> {
+        fs::create_dir_all(directory)?;
+        fs::write(directory.join("tls.key"), &self.key)?;
+        Ok(fs::write(directory.join("tls.crt"), &self.certificate)?)
     }
 }
 

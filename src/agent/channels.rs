@@ -1,0 +1,34 @@
+//! What the agent's tasks tell each other. The session talks to the API server, and the worker changes the host.
+
+use std::{net::IpAddr, sync::Arc};
+
+use kube::Client;
+
+use crate::api::host::{ByoHost, ClaimStatus, Problem};
+
+/// From the session: the ByoHost as last seen, and a client for the cluster that has it.
+#[derive(Clone)]
+pub struct WatchedHost {
+    pub host: Arc<ByoHost>,
+    pub client: Client,
+}
+
+/// From the session: how the last renewal of the Lease went.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HeartbeatResult {
+    Accepted,
+    /// 403: the management cluster no longer has the ByoHost, or has another key for it.
+    Refused,
+    /// The management cluster does not answer, or does not accept the certificate.
+    Failed,
+}
+
+/// From the worker: its part of `status.agent`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WorkerStatus {
+    pub carries: Option<ClaimStatus>,
+    pub released: String,
+    pub obstacle: Option<Problem>,
+    /// What the claim's endpoint resolved to. It is not reported, but keeps a virtual IP out of `status.network`.
+    pub endpoint: Vec<IpAddr>,
+}

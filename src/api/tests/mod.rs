@@ -1,0 +1,2 @@
+mod crds;
+pub mod properties;

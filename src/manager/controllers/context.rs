@@ -1,0 +1,170 @@
+//! What the controllers share. It lives for one term as the leader.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::api::{
+    certificates::v1::CertificateSigningRequest,
+    coordination::v1::Lease,
+    rbac::v1::{Role, RoleBinding},
+};
+use kube::{Api, Client, Resource, core::NamespaceResourceScope};
+
+use super::{
+    fleet_metrics::FleetMetrics,
+    metrics::Durations,
+    views::{AccessView, LeaseView, PendingCsr, trimmed},
+};
+use crate::{
+    api::{
+        Object,
+        bootstrap_kubeconfig::BootstrapKubeconfig,
+        cluster::ByoCluster,
+        core::{Cluster, CoreVersion, Machine, WatchFilter},
+        host::ByoHost,
+        installer::K8sInstallerConfig,
+        machine::{ByoMachine, ByoMachineTemplate},
+    },
+    manager::{
+        legacy::Legacy,
+        runtime::{Cache, CachedApi, Discovery, Events, Index, ObjectKey, Queue, Tasks},
+        scheduler::Scheduler,
+        workload::ClusterCache,
+    },
+};
+
+/// The flags of the same names.
+#[derive(Debug, Default)]
+pub struct Settings {
+    pub namespace: Option<String>,
+    pub watch_filter: WatchFilter,
+    pub host_offline_after: Duration,
+    pub release_timeout: Duration,
+    pub allow_cross_namespace_hosts: bool,
+    pub enroll_legacy_agents: bool,
+    pub manual_csr_approval: bool,
+}
+
+pub struct Context {
+    pub client: Client,
+    pub settings: Settings,
+    pub core_version: CoreVersion,
+
+    pub hosts: CachedApi<ByoHost>,
+    pub byo_machines: CachedApi<ByoMachine>,
+    pub byo_clusters: CachedApi<ByoCluster>,
+    pub templates: CachedApi<ByoMachineTemplate>,
+    pub bootstrap_kubeconfigs: CachedApi<BootstrapKubeconfig>,
+    pub installer_configs: CachedApi<K8sInstallerConfig>,
+    pub roles: CachedApi<Role, AccessView>,
+    pub role_bindings: CachedApi<RoleBinding, AccessView>,
+    pub leases: CachedApi<Lease, LeaseView>,
+    pub machines: Arc<Cache<Machine>>,
+    pub clusters: Arc<Cache<Cluster>>,
+    pub csrs: Arc<Cache<CertificateSigningRequest, Option<PendingCsr>>>,
+    pub indexes: Indexes,
+    pub queues: Queues,
+
+    pub scheduler: Scheduler,
+    pub workload: Arc<ClusterCache>,
+    pub legacy: Legacy,
+    /// The kinds that `installerRef`s name.
+    pub discovery: Discovery,
+    pub events: Events,
+    pub fleet_metrics: Arc<FleetMetrics>,
+    pub durations: Arc<Durations>,
+    pub tasks: Tasks,
+}
+
+/// The watch handlers keep these up to date.
+#[derive(Default)]
+pub struct Indexes {
+    pub byo_machines_by_cluster: Index,
+    /// The ByoMachines that have a providerID.
+    pub nodes_by_cluster: Index,
+    /// By the host in `spec.pick`.
+    pub byo_machines_by_host: Index,
+    /// The hosts that have `spec.claim.release`, by the Machine in the claim.
+    pub releasing_hosts_by_machine: Index,
+    pub pending_csrs_by_host: Index,
+}
+
+pub struct Queues {
+    pub hosts: Arc<Queue>,
+    pub machines: Arc<Queue>,
+    pub clusters: Arc<Queue>,
+    pub templates: Arc<Queue>,
+    pub bootstrap_kubeconfigs: Arc<Queue>,
+    pub installer_configs: Arc<Queue>,
+    pub csrs: Arc<Queue>,
+}
+
+impl Context {
+    pub fn new(client: Client, settings: Settings, core_version: CoreVersion, durations: Arc<Durations>) -> Self {
+        let queues = Queues {
+            hosts: Queue::new("ByoHost"),
+            machines: Queue::new("ByoMachine"),
+            clusters: Queue::new("ByoCluster"),
+            templates: Queue::new("ByoMachineTemplate"),
+            bootstrap_kubeconfigs: Queue::new("BootstrapKubeconfig"),
+            installer_configs: Queue::new("K8sInstallerConfig"),
+            csrs: Queue::new("CertificateSigningRequest"),
+        };
+        let (hosts, byo_machines) = (CachedApi::new(&client, trimmed), CachedApi::new(&client, trimmed));
+        let (events, tasks) = (Events::start(client.clone()), Tasks::default());
+        Self {
+            scheduler: Scheduler::new(settings.host_offline_after, queues.machines.clone()),
+            workload: ClusterCache::new(client.clone(), queues.machines.clone(), tasks.clone()),
+            legacy: Legacy::new(
+                client.clone(),
+                hosts.clone(),
+                byo_machines.clone(),
+                events.clone(),
+                settings.watch_filter.clone(),
+                settings.enroll_legacy_agents,
+            ),
+            discovery: Discovery::new(client.clone(), settings.namespace.clone(), tasks.clone()),
+            hosts,
+            byo_machines,
+            byo_clusters: CachedApi::new(&client, trimmed),
+            templates: CachedApi::new(&client, trimmed),
+            bootstrap_kubeconfigs: CachedApi::new(&client, trimmed),
+            installer_configs: CachedApi::new(&client, trimmed),
+            roles: CachedApi::new(&client, AccessView::of_role),
+            role_bindings: CachedApi::new(&client, AccessView::of_binding),
+            leases: CachedApi::new(&client, LeaseView::of),
+            machines: Cache::new(Machine::trimmed),
+            clusters: Cache::new(Cluster::trimmed),
+            csrs: Cache::new(|request| PendingCsr::of(&request)),
+            indexes: Indexes::default(),
+            fleet_metrics: Arc::default(),
+            queues,
+            events,
+            durations,
+            tasks,
+            client,
+            settings,
+            core_version,
+        }
+    }
+
+    /// For requests that bypass the caches.
+    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<K> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// Whether the object matches `--watch-filter`. The others are cached all the same: a ByoMachine that lacks the
+    /// label still holds its host, and a ByoHost that lacks it is not gone.
+    pub fn manages(&self, object: &impl Object) -> bool {
+        self.settings.watch_filter.matches(object)
+    }
+
+    /// The cached host in the machine's `spec.pick`, if it has the machine's claim.
+    pub fn host_held_by(&self, byo_machine: &ByoMachine) -> Option<ByoHost> {
+        let key = ObjectKey::new(byo_machine.host_namespace(), &byo_machine.spec.pick.as_ref()?.host);
+        self.hosts.get(&key).filter(|host| byo_machine.claim_on(host).is_some())
+    }
+
+    pub fn byo_cluster_of(&self, cluster: &Cluster) -> Option<ByoCluster> {
+        self.byo_clusters.get(&ObjectKey::new(cluster.ns(), &cluster.spec.infrastructure_ref.name))
+    }
+}

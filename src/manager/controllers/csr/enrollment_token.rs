@@ -1,0 +1,77 @@
+//! The BootstrapKubeconfig behind a CertificateSigningRequest: how many hosts it admits, and the labels that it gives them.
+
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use kube::api::ListParams;
+
+use crate::api::{
+    Object,
+    bootstrap_kubeconfig::BootstrapKubeconfig,
+    host::ByoHost,
+    identity::{self, HostUser},
+    names::{self, TRUSTED_PREFIX},
+};
+use crate::manager::{
+    controllers::{bootstrap_kubeconfig::token_id, context::Context},
+    runtime::{Result, WithStep},
+};
+
+pub enum EnrollmentToken {
+    /// The requester is not a bootstrap token.
+    None,
+    /// The BootstrapKubeconfig was deleted, so its limits can no longer be checked.
+    Revoked,
+    Valid(Box<BootstrapKubeconfig>),
+}
+
+/// Short enough that every use fits one annotation.
+fn digest(user: &HostUser) -> String {
+    names::sha256_hex(user.to_string().as_bytes()).chars().take(20).collect()
+}
+
+impl EnrollmentToken {
+    pub async fn of(ctx: &Context, request: &CertificateSigningRequest) -> Result<Self> {
+        let id = request.spec.username.as_deref().and_then(|user| user.strip_prefix("system:bootstrap:"));
+        let Some((id, namespace)) = id.zip(identity::token_namespace(request)) else { return Ok(Self::None) };
+        let tokens = ctx
+            .api::<BootstrapKubeconfig>(namespace)
+            .list(&ListParams::default())
+            .await
+            .step("list the BootstrapKubeconfigs of namespace", namespace)?;
+        let own = tokens.into_iter().find(|it| token_id(it) == id && !it.is_deleting());
+        Ok(own.map_or(Self::Revoked, |token| Self::Valid(Box::new(token))))
+    }
+
+    fn token(&self) -> Option<&BootstrapKubeconfig> {
+        if let Self::Valid(token) = self { Some(token) } else { None }
+    }
+
+    pub fn admits(&self, user: &HostUser) -> bool {
+        self.token().is_none_or(|token| !token.is_used_up() || token.users().contains(&digest(user).as_str()))
+    }
+
+    /// Counts the host towards `spec.maxUses`. Fails with a conflict if another request has been counted meanwhile.
+    pub async fn record_use(&self, ctx: &Context, user: &HostUser) -> Result<()> {
+        let Some(token) = self.token().filter(|token| token.spec.max_uses.is_some()) else { return Ok(()) };
+        let (mut users, digest) = (token.users(), digest(user));
+        if users.contains(&digest.as_str()) || token.is_used_up() {
+            return Ok(());
+        }
+        users.push(&digest);
+        let mut used = token.clone();
+        used.metadata.annotations.get_or_insert_default().insert(names::USED_BY.into(), users.join(" "));
+        ctx.bootstrap_kubeconfigs.update(token, &used).await.map(drop)
+    }
+
+    /// A ByoHost from Git may have trusted labels before it has a key. Only a token that gives the same may enroll it.
+    pub fn grants_trusted_labels_of(&self, host: &ByoHost) -> bool {
+        let mut trusted = host.metadata.labels.iter().flatten().filter(|(key, _)| key.starts_with(TRUSTED_PREFIX));
+        trusted.all(|(key, value)| self.token().is_some_and(|token| token.spec.host_labels.get(key) == Some(value)))
+    }
+
+    /// Adds the token's labels, never over an operator's.
+    pub fn add_labels(&self, host: &mut ByoHost) {
+        for (key, value) in self.token().iter().flat_map(|token| &token.spec.host_labels) {
+            host.metadata.labels.get_or_insert_default().entry(key.clone()).or_insert_with(|| value.clone());
+        }
+    }
+}

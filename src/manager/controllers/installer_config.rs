@@ -1,0 +1,159 @@
+//! The K8sInstallerConfig controller: it resolves a plan, offline, and stores it in a Secret for the machine's host.
+//!
+//! Until the machine is a node the plan follows the config, so a mistake can be corrected in place.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::{
+    Api, Resource,
+    api::{DeleteParams, PostParams, Preconditions},
+    core::{ApiResource, DynamicObject, GroupVersionKind, ObjectMeta},
+};
+
+use super::context::Context;
+use crate::{
+    api::{
+        Object, Reference,
+        condition::{ConditionUpdate, Conditions, PAUSED, READY},
+        core::Cluster,
+        installer::{K8sInstallerConfig, PLAN},
+        machine::ByoMachine,
+        names,
+        reason::Reason,
+    },
+    artifacts::{self, Facts},
+    manager::runtime::{Action, ObjectKey, Result, WithStep, with_finalizer},
+};
+
+const SECRET_TYPE: &str = "byoh.infrastructure.cluster.x-k8s.io/plan";
+/// Secrets are not watched, so those that a config names are read again while its machine is being provisioned.
+const SECRET_POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
+    let Some(config) = ctx.installer_configs.get(&key) else { return Ok(Action::AwaitChange) };
+    let owner = config.metadata.owner_references.iter().flatten().find(|owner| owner.kind == "ByoMachine");
+    let byo_machine = owner.and_then(|owner| ctx.byo_machines.get(&key.sibling(&owner.name)));
+    // v0.5.0 did not pass the filter's label on to its configs.
+    if config.is_moving_out()
+        || !(ctx.manages(&config) || byo_machine.as_ref().is_some_and(|byo_machine| ctx.manages(byo_machine)))
+    {
+        return Ok(Action::AwaitChange);
+    }
+    let cluster = config.label(names::CLUSTER_NAME).and_then(|name| ctx.clusters.get(&key.sibling(name)));
+    let paused = config.has_paused_annotation() || cluster.as_ref().is_some_and(Cluster::is_paused);
+    let config = if paused {
+        config
+    } else {
+        ctx.installer_configs.update(&config, &with_finalizer(&config, names::OLD_INSTALLER_FINALIZER, false)).await?
+    };
+    let secret = Reference::secret(config.ns(), &names::plan_secret(config.name()));
+    let published = config.status.installation_secret.as_ref().filter(|_| config.status.ready);
+    if config.is_deleting() || published.is_some_and(|published| published.name != secret.name) {
+        return Ok(Action::AwaitChange);
+    }
+
+    let is_node = byo_machine.as_ref().is_some_and(|byo_machine| byo_machine.provider_id().is_some());
+    let outcome = match byo_machine.as_ref().filter(|byo_machine| !byo_machine.status.hostinfo.architecture.is_empty())
+    {
+        _ if paused || (is_node && published.is_some()) => None,
+        Some(byo_machine) => Some(write_plan(&ctx, &config, byo_machine, cluster.as_ref()).await),
+        None => Some(Ok(ConditionUpdate::mark_false(
+            Reason::WaitingForOwner,
+            "Waiting for the ByoMachine that owns it to get a host",
+        ))),
+    };
+    let (mut new, now, mut requeue_after) = (config.clone(), Timestamp::now(), None);
+    if let Some(outcome) = &outcome {
+        let ready = outcome.as_ref().cloned().unwrap_or_else(|error| {
+            ConditionUpdate::mark_false(Reason::RequestFailed, format!("Cannot make the installation plan: {error}"))
+        });
+        let has_failed = ready.reason.needs_attention();
+        new.status.ready = ready.is_true();
+        new.status.installation_secret = ready.is_true().then_some(secret);
+        new.status.failure_message = if has_failed { ready.message.clone() } else { String::new() };
+        new.set_condition(READY, &ready, now);
+        let reads_secrets = has_failed || (ready.is_true() && config.spec.secrets().next().is_some());
+        requeue_after = (reads_secrets && !is_node).then_some(SECRET_POLL_INTERVAL);
+    }
+    new.set_condition(PAUSED, &ConditionUpdate::paused(paused), now);
+    ctx.installer_configs.update_status(&config, &new).await?;
+    outcome.transpose().map(|_| requeue_after.into())
+}
+
+async fn write_plan(
+    ctx: &Context,
+    config: &K8sInstallerConfig,
+    byo_machine: &ByoMachine,
+    cluster: Option<&Cluster>,
+) -> Result<ConditionUpdate> {
+    let (secrets, name) = (ctx.api::<Secret>(config.ns()), names::plan_secret(config.name()));
+    let key = ObjectKey::new(config.ns(), &name);
+    let stored = secrets.get_opt(&name).await.step("get Secret", &key)?;
+    match &stored {
+        Some(stored) if stored.type_.as_deref() != Some(SECRET_TYPE) => {
+            let message = format!("Secret {name} is not the installer's, and is in its way. Rename or delete it");
+            return Ok(ConditionUpdate::mark_false(Reason::InstallerUnusable, message));
+        }
+        Some(_) if byo_machine.provider_id().is_some() => return Ok(ConditionUpdate::mark_true(Reason::Available)),
+        _ => {}
+    }
+
+    let byo_cluster = cluster.and_then(|cluster| ctx.byo_cluster_of(cluster));
+    let mut facts = Facts {
+        cluster_mirror: byo_cluster.map(|byo_cluster| byo_cluster.spec.installer_mirror).unwrap_or_default(),
+        kubernetes_version: config.annotation(names::KUBERNETES_VERSION).unwrap_or_default(),
+        architecture: &byo_machine.status.hostinfo.architecture,
+        image_repository: image_repository(ctx, cluster).await?,
+        ..Facts::default()
+    };
+    for name in config.spec.secrets().filter(|name| names::is_object_name(name)) {
+        if let Some(secret) = secrets.get_opt(name).await.step("get Secret", key.sibling(name))? {
+            let data = secret.data.into_iter().flatten().map(|(key, value)| (key, value.0));
+            facts.secrets.insert(name.into(), data.collect());
+        }
+    }
+    let plan = match artifacts::resolve(&config.spec, &facts) {
+        Ok(plan) => serde_json::to_vec(&plan).map_err(kube::Error::SerdeError).step("encode Secret", &key)?,
+        Err(fault) => return Ok(ConditionUpdate::mark_false(Reason::InvalidSpec, fault)),
+    };
+
+    let wanted = Secret {
+        metadata: ObjectMeta {
+            name: Some(name.clone()),
+            labels: config.label(names::CLUSTER_NAME).map(|name| [(names::CLUSTER_NAME.into(), name.into())].into()),
+            owner_references: Some(config.controller_owner_ref(&()).into_iter().collect()),
+            ..ObjectMeta::default()
+        },
+        type_: Some(SECRET_TYPE.into()),
+        data: Some([(PLAN.into(), ByteString(plan))].into()),
+        ..Secret::default()
+    };
+    if let Some(stored) = stored {
+        let mut owners = stored.metadata.owner_references.iter().flatten();
+        if stored.data == wanted.data && owners.any(|owner| Some(&owner.uid) == config.metadata.uid.as_ref()) {
+            return Ok(ConditionUpdate::mark_true(Reason::Available));
+        }
+        // Replaced, so that the manager needs no right to change Secrets.
+        let seen = Preconditions { uid: stored.metadata.uid, resource_version: None };
+        secrets.delete(&name, &DeleteParams::default().preconditions(seen)).await.step("delete Secret", &key)?;
+    }
+    secrets.create(&PostParams::default(), &wanted).await.step("create Secret", &key)?;
+    Ok(ConditionUpdate::mark_true(Reason::Available))
+}
+
+/// The bootstrap data of a joining node does not give the cluster's imageRepository, but its control plane does.
+async fn image_repository(ctx: &Context, cluster: Option<&Cluster>) -> Result<String> {
+    const KIND: &str = "KubeadmControlPlane";
+    let Some(cluster) = cluster.filter(|cluster| cluster.spec.control_plane_ref.kind == KIND) else {
+        return Ok(String::new());
+    };
+    let kind =
+        ApiResource::from_gvk(&GroupVersionKind::gvk("controlplane.cluster.x-k8s.io", ctx.core_version.as_str(), KIND));
+    let control_planes = Api::<DynamicObject>::namespaced_with(ctx.client.clone(), cluster.ns(), &kind);
+    let key = ObjectKey::new(cluster.ns(), &cluster.spec.control_plane_ref.name);
+    let found = control_planes.get_opt(&key.name).await.step("get KubeadmControlPlane", &key)?.map(|found| found.data);
+    let repository = &found.unwrap_or_default()["spec"]["kubeadmConfigSpec"]["clusterConfiguration"]["imageRepository"];
+    Ok(repository.as_str().unwrap_or_default().into())
+}

@@ -1,0 +1,68 @@
+//! A ByoMachine's status, under both Cluster API contracts.
+
+use jiff::Timestamp;
+
+use crate::api::{
+    Object,
+    condition::{ConditionUpdate, Conditions, HOST_READY, PAUSED, READY},
+    host::ByoHost,
+    machine::{Address, ByoMachine},
+    reason::Reason,
+};
+
+/// The most that Cluster API's Machine takes.
+const MAX_ADDRESSES: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct HeldHost<'a> {
+    pub host: &'a ByoHost,
+    pub failure_domain: Option<&'a str>,
+}
+
+/// Only the Paused condition changes, so the machine keeps the reason that its installer may be waiting for.
+pub fn paused(byo_machine: &ByoMachine, now: Timestamp) -> ByoMachine {
+    let mut new = byo_machine.clone();
+    new.set_condition(PAUSED, &ConditionUpdate::paused(true), now);
+    new
+}
+
+pub fn updated(
+    byo_machine: &ByoMachine,
+    update: &ConditionUpdate,
+    held: Option<HeldHost>,
+    now: Timestamp,
+) -> ByoMachine {
+    let mut new = byo_machine.clone();
+    let status = &mut new.status;
+    status.ready |= byo_machine.provider_id().is_some() && byo_machine.spec.pick.is_some();
+    status.initialization.provisioned = status.ready;
+
+    if let Some(host) = held.map(|held| held.host).filter(|host| host.has_reported()) {
+        status.hostinfo = host.status.report.hostinfo.clone();
+        let endpoint = host.spec.claim.as_ref().map(|claim| claim.endpoint.as_str());
+        let mut ips: Vec<_> = host.addresses().iter().map(ToString::to_string).collect();
+        // Beside an address of its own, the endpoint is a virtual IP that comes and goes.
+        if ips.first().map(String::as_str) != endpoint {
+            ips.retain(|ip| Some(ip.as_str()) != endpoint);
+        }
+        let name = Address { r#type: "Hostname".into(), address: host.name().into() };
+        let ips = ips.into_iter().map(|address| Address { r#type: "InternalIP".into(), address });
+        status.addresses = [name].into_iter().chain(ips).take(MAX_ADDRESSES).collect();
+    }
+    if let Some(HeldHost { host, failure_domain }) = held {
+        status.failure_domain = failure_domain.unwrap_or_default().into();
+        // A machine is not called provisioned until its Node has them.
+        if update.is_true() {
+            status.node_labels = byo_machine.node_labels(host);
+        }
+    }
+
+    // Ready feeds the Machine's availability, so once there is a node only its loss may take Ready away.
+    let node_is_lost = matches!(update.reason, Reason::NodeLost | Reason::ClaimMissing | Reason::HostReleased);
+    let node_runs_on = status.ready && !node_is_lost && !byo_machine.is_deleting();
+    let ready = if node_runs_on { &ConditionUpdate::mark_true(Reason::Provisioned) } else { update };
+    for (r#type, update) in [(READY, ready), (HOST_READY, update), (PAUSED, &ConditionUpdate::paused(false))] {
+        new.set_condition(r#type, update, now);
+    }
+    new
+}
