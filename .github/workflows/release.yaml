@@ -14,7 +14,11 @@ env:
   BYOH_IMAGE: ${{ vars.BYOH_IMAGE }}
 
 jobs:
+  ci:
+    uses: ./.github/workflows/ci.yaml
+
   linux:
+    needs: ci
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
@@ -34,6 +38,7 @@ jobs:
           if-no-files-found: error
 
   macos:
+    needs: ci
     runs-on: macos-15
     steps:
       - uses: actions/checkout@v4
