@@ -1,7 +1,11 @@
 //! The agent's metrics. They are noted as things happen, so they need no task or timer. There is no histogram, since
 //! a fleet multiplies each series by its hosts.
 
-use std::sync::{LazyLock, atomic::AtomicU64};
+use std::{
+    process::Stdio,
+    sync::{LazyLock, atomic::AtomicU64},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -9,7 +13,10 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
-use tokio::time::Instant;
+use tokio::{
+    process::Command,
+    time::{Instant, timeout},
+};
 
 use super::{
     channels::{HeartbeatResult, WorkerStatus},
@@ -17,8 +24,11 @@ use super::{
 };
 use crate::{
     api::reason::Reason,
-    daemon::{self, Labels, register_reading},
+    daemon::{self, Labels, ListenAddress, register_reading},
 };
+
+/// A unit that hangs keeps a boot from ever ending.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::default);
 
@@ -39,7 +49,19 @@ struct State {
     expiry: Option<Timestamp>,
 }
 
-pub fn registry() -> Registry {
+/// The default port is a popular one, and the host's own services matter more than these metrics. So this waits until
+/// the boot has ended, by when they have their ports, and does without if one of them has this one.
+pub async fn serve(address: ListenAddress) {
+    let mut booted = Command::new("systemctl");
+    booted.args(["is-system-running", "--wait"]).stdin(Stdio::null()).kill_on_drop(true);
+    // Its exit status only says whether any unit has failed.
+    let _ = timeout(BOOT_TIMEOUT, booted.output()).await;
+    if let Err(error) = address.serve(daemon::metrics_routes(registry())).await {
+        tracing::warn!("serving no metrics on {address}: {error}; choose another address with --metricsbindaddress");
+    }
+}
+
+fn registry() -> Registry {
     let mut whole = daemon::new_registry();
     let agent = whole.sub_registry_with_prefix("agent");
     agent.register("connected", "Whether the last heartbeat was accepted", METRICS.connected.clone());

@@ -64,13 +64,7 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     legacy::refuse_beside_go_agent(&flags.state_dir)?;
     let shutdown = daemon::shutdown_signal()?;
     tracing::info!(version = crate::api::VERSION, "starting");
-    // The default port is a popular one, and a host is worth more than its metrics.
-    if let Err(error) = flags.metrics_address.serve(daemon::metrics_routes(metrics::registry())).await {
-        tracing::warn!(
-            "serving no metrics on {}: {error}; choose another address with --metricsbindaddress",
-            flags.metrics_address
-        );
-    }
+    tokio::spawn(metrics::serve(flags.metrics_address.clone()));
     let (watched, assigned) = watch::channel(None);
     let (progress, reported) = watch::channel(None);
 

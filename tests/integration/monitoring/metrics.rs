@@ -11,7 +11,10 @@ use super::prometheus::Prometheus;
 use super::shipped::{DASHBOARD, MANUAL, RULES, dashboard_queries, words_in};
 use crate::support::{JOIN, SKIP, Site, cloud_config, text};
 
-tests![metrics_and_json_logs_follow_a_host_through_a_claim_and_a_release];
+tests![
+    the_agent_leaves_its_port_to_the_hosts_own_services_until_the_boot_has_ended,
+    metrics_and_json_logs_follow_a_host_through_a_claim_and_a_release
+];
 
 const LOUD_JSON: [&str; 2] = ["--logging-format=json", "--v=4"];
 const CLAIMS: &str = "byoh_machine_claim_duration_seconds_count";
@@ -145,5 +148,19 @@ async fn check_the_shipped_files(prometheus: &Prometheus) -> Result<()> {
     let rules = prometheus.ask("rules").await?;
     let rules = rules["groups"].as_array().into_iter().flatten().filter_map(|group| group["rules"].as_array());
     assert_eq!(BTreeSet::from_iter(rules.flatten().map(|rule| text(&rule["health"]))), ["ok"].into());
+    Ok(())
+}
+
+async fn the_agent_leaves_its_port_to_the_hosts_own_services_until_the_boot_has_ended() -> Result<()> {
+    let site = Site::empty(crate::shared().await?, "booting").await?;
+    let host = site.boot("booting").await?;
+    host.write("/lab/booting", "").await?;
+    let host = site.enroll(host, &[SKIP]).await?;
+    let scrape = async || http_get((host.address(), 8080).into(), "/metrics").await;
+    site.until_phase(&host.name, "Available").await?;
+    ensure!(scrape().await.is_err(), "the agent has taken the port during the boot");
+
+    host.run("rm /lab/booting").ok().await?;
+    ensure!(eventually("the agent serves its metrics", scrape).await?.contains("byoh_agent_connected"));
     Ok(())
 }

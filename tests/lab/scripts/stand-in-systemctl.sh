@@ -8,6 +8,7 @@ if [[ ${0##*/} == reboot || $* == *reboot ]]; then
     exit
 fi
 [[ $1 != is-system-running || ! -e /run/stopping ]] || exec echo stopping
+while [[ $* == "is-system-running --wait" && -e /lab/booting ]]; do sleep 0.1; done
 words=()
 for word; do [[ $word == -* ]] || words+=("${word%.service}"); done
 mkdir -p /run/stopped-units
