@@ -17,7 +17,8 @@ sysctl --all 2>/dev/null | grep -Ev "$counters|$of_the_boot|$of_modules"
 
 # Sessions come and go, and some services of systemd and D-Bus run only when they are asked for.
 transient='session-|user[-@]|run-|dbus|systemd-|ldconfig|modprobe|\.device|dev-disk-by|binfmt|first-boot'
-systemctl list-unit-files --no-legend --full | awk '$2 != "transient" { print "unit file", $1, $2 }'
+# With --root it reads the files itself: an emulated systemd can take longer than a D-Bus call may.
+systemctl --root=/ list-unit-files --no-legend --full | awk '$2 != "transient" { print "unit file", $1, $2 }'
 systemctl list-units --plain --no-legend --full | awk '{ print "unit", $1, $2, $3 }' | grep -Ev "$transient"
 # Docker gives a container a new cgroup each time it starts.
 find /sys/fs/cgroup -type d | grep -Ev "$transient|\.(mount|swap|socket)$" | sed -E 's/docker-[0-9a-f]+/docker-ID/'
