@@ -118,6 +118,10 @@ async fn arm64_is_set_up_and_comes_back_as_it_was() -> Result<()> {
 async fn live_a_whole_life(root: &'static str, kubernetes: &str, prepare: &str, holds: &str) -> Result<()> {
     let guest = Guest::boot(root, GuestSpec { root, memory_gib: 4, files: Vec::new() }).await?;
     guest.run(prepare).within(SLOW_STEP).ok().await?;
+    // ufw applies its own sysctls differently at a boot, which must not pass for a change of ours.
+    if root == "docker" {
+        guest.reboot().await?;
+    }
     let lived = live(&guest, kubernetes, holds).await;
     if lived.is_err() {
         guest.save_journal().await?;

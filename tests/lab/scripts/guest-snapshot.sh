@@ -8,12 +8,14 @@ if [[ ! -d /sys/module/nf_conntrack ]]; then
     modprobe nf_conntrack
     trap 'modprobe --remove nf_conntrack' EXIT
 fi
+# Docker gives a container a new veth each time it starts.
+unnumbered() { sed -E 's/veth[0-9a-f]+(@if[0-9]+)?/veth/; s/ +/ /g'; }
 counters='fs\.(aio-nr|dentry-state|file-nr|inode-|quota\.)|kernel\.(ns_last_pid|pty\.nr|random\.)|nf_conntrack_count'
 # Made at each boot, from chance or from the memory that is free then.
 of_the_boot='_key =|fs\.(file-max|epoll|fanotify)|threads-max|user\.max_|_reserve_kbytes|(tcp|udp)_mem|perf_event_max_sample'
 # Without br_netfilter, bridges behave as they do at 0. The other modules' keys come with them, and are at their defaults.
 of_modules='net\.bridge\..* = 0$|nf_conntrack_frag6|fs\.binfmt_misc'
-sysctl --all 2>/dev/null | grep -Ev "$counters|$of_the_boot|$of_modules"
+sysctl --all 2>/dev/null | grep -Ev "$counters|$of_the_boot|$of_modules" | unnumbered
 
 # Sessions come and go, and some services of systemd and D-Bus run only when they are asked for.
 transient='session-|user[-@]|run-|dbus|systemd-|ldconfig|modprobe|\.device|dev-disk-by|binfmt|first-boot'
@@ -23,7 +25,6 @@ systemctl list-units --plain --no-legend --full | awk '{ print "unit", $1, $2, $
 # Docker gives a container a new cgroup each time it starts.
 find /sys/fs/cgroup -type d | grep -Ev "$transient|\.(mount|swap|socket)$" | sed -E 's/docker-[0-9a-f]+/docker-ID/'
 
-unnumbered() { sed -E 's/veth[0-9a-f]+(@if[0-9]+)?/veth/; s/ +/ /g'; }
 ip -brief link | cut -d ' ' -f 1 | unnumbered
 ip -4 -brief address | unnumbered
 ip -4 route show table all
@@ -38,7 +39,7 @@ findmnt --raw --noheadings --output TARGET,FSTYPE | grep -Ev "^/run/(user|creden
 cat /sys/kernel/security/apparmor/profiles
 pgrep -l 'containerd|kube|etcd|pause|coredns' | cut -d' ' -f2- | sort | uniq -c || true
 
-left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,claims,running})
+left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,identity.json,claims,running})
 left+=(/proc /sys /dev /run /tmp /var/tmp /var/cache /var/lib/{docker,systemd,wtmpdb} /usr/share /usr/lib/modules/*)
 skip=()
 for path in "${left[@]}"; do skip+=(-path "$path" -prune -o); done
