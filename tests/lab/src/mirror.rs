@@ -31,7 +31,14 @@ impl Mirror {
             if url.path().contains("..") {
                 return Err(StatusCode::NOT_FOUND);
             }
-            tokio::fs::read(paths::served_file("mirror", url.path())).await.or(Err(StatusCode::NOT_FOUND))
+            let mut file =
+                tokio::fs::read(paths::served_file("mirror", url.path())).await.or(Err(StatusCode::NOT_FOUND))?;
+            // runc has one file of digests for all architectures.
+            if url.path().ends_with("/runc.sha256sum") {
+                let arm64 = paths::tool(&format!("arm64-mirror{}", url.path()));
+                file.extend(tokio::fs::read(arm64).await.unwrap_or_default());
+            }
+            Ok(file)
         };
         Ok(Self {
             address: listener.local_addr()?,
