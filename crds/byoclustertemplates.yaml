@@ -59,11 +59,23 @@ spec:
                   spec:
                     description: The spec of each object.
                     properties:
+                      allowEndpointHostReplacement:
+                        description: >-
+                          Lets Cluster API replace the control-plane machine whose host has the endpoint
+                          as its own address. The cluster is unreachable from then on, until you move that
+                          address or name to another of its hosts.
+                        type: boolean
                       allowNetworkOverlap:
                         description: >-
                           Lets the cluster take hosts whose own subnets overlap the pod or Service ranges
                           in the Cluster's spec.clusterNetwork. Such a host can lose its network once the
                           network plugin starts.
+                        type: boolean
+                      allowSharedEndpoint:
+                        description: >-
+                          Lets the cluster start although another has the same endpoint, as behind a load
+                          balancer that tells them apart. On one network, the new cluster would take the
+                          address from the other.
                         type: boolean
                       bundleLookupBaseRegistry:
                         description: Copied to an annotation of each claimed host, for third-party installers.
@@ -88,6 +100,11 @@ spec:
                           type: string
                         maxItems: 100
                         type: array
+                      endpointOnHost:
+                        description: >-
+                          Says that the endpoint is the address of the only control-plane host. The first
+                          control-plane machine then takes no other host.
+                        type: boolean
                       failureDomainLabel:
                         description: >-
                           The label of a host that names its failure domain. By default

@@ -170,6 +170,12 @@ spec:
                     format: int32
                     minimum: 0
                     type: integer
+                  oldNode:
+                    description: >-
+                      The name and a digest of one version of a Node that seems to be left from an
+                      earlier bootstrap. The manager deletes that version once
+                      status.agent.carries.oldNode has the same value.
+                    type: string
                   release:
                     description: Asks the agent to reset the host and undo this claim.
                     properties:
@@ -183,11 +189,19 @@ spec:
                     required:
                     - requestedAt
                     type: object
+                  resetCommands:
+                    description: The ByoMachine's resetCommands.
+                    items:
+                      type: string
+                    type: array
                   serviceDomain:
                     description: >-
                       The Cluster's spec.clusterNetwork.serviceDomain. Traffic to names in it
                       bypasses the host's proxy.
                     type: string
+                  skipInstallation:
+                    description: The ByoMachine's skipInstallation.
+                    type: boolean
                 required:
                 - id
                 - byoMachine
@@ -295,6 +309,11 @@ spec:
                         description: The name of its Machine.
                         pattern: ^[a-z0-9][-a-z0-9.]{0,252}$
                         type: string
+                      oldNode:
+                        description: >-
+                          A copy of spec.claim.oldNode, by which the agent confirms that the host was no
+                          node after it had seen that value.
+                        type: string
                       resets:
                         description: How often the host was reset after a bootstrap of this claim had failed.
                         format: int32
@@ -322,6 +341,12 @@ spec:
                     - cluster
                     - stage
                     type: object
+                  declaredFeatures:
+                    description: "What the agent can do that v0.6.0's could not: ConfirmOldNode, ResetCommands, SkipInstallation."
+                    items:
+                      type: string
+                    maxItems: 64
+                    type: array
                   handover:
                     description: "During a move: the Secret with the target management cluster's bootstrap kubeconfig, once the agent has stored it."
                     properties:
@@ -333,6 +358,11 @@ spec:
                         description: The name of the Secret.
                         type: string
                     type: object
+                  instance:
+                    description: >-
+                      A digest of the host's boot ID and MAC addresses. Two hosts that share a key
+                      overwrite each other's.
+                    type: string
                   labels:
                     additionalProperties:
                       type: string
@@ -450,6 +480,11 @@ spec:
                           Whether the host's top cgroup cannot enable those controllers for its children,
                           as in some containers.
                         type: boolean
+                      unrestoredFiles:
+                        description: >-
+                          The directory with the earlier content of files that a release could not put
+                          back, if there are any.
+                        type: string
                     type: object
                   released:
                     description: The ID of the last claim whose release the agent has completed.

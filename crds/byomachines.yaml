@@ -96,8 +96,8 @@ spec:
                 type: integer
               installerRef:
                 description: >-
-                  The template of an installer's config. Without it, only hosts whose agent runs
-                  with --skip-installation fit.
+                  The template of an installer's config. Without it or skipInstallation, only
+                  hosts whose agent runs with --skip-installation fit.
                 properties:
                   apiVersion:
                     description: The object's API group and version.
@@ -178,6 +178,16 @@ spec:
                 description: "The ID that ties the Machine to its Node: `byoh://<host>/<6 characters>`. Written by the manager. A machine that has one never claims another host, so leave it out of templates."
                 maxLength: 512
                 type: string
+              resetCommands:
+                description: >-
+                  Bash commands that remove the node, for a distribution that the agent does not
+                  know. They run as root at the start of each reset, also after a bootstrap that
+                  failed halfway, and the first that fails stops it.
+                items:
+                  maxLength: 10240
+                  type: string
+                maxItems: 100
+                type: array
               selector:
                 description: Selects hosts by their labels. By default any host matches.
                 properties:
@@ -209,6 +219,12 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              skipInstallation:
+                description: >-
+                  Installs nothing on the host, for bootstrap data that brings its own
+                  Kubernetes, such as that of k3s, RKE2 or k0s. The host's agent then needs no
+                  --skip-installation.
+                type: boolean
             type: object
           status:
             description: The observed state of the ByoMachine.
@@ -233,7 +249,8 @@ spec:
               conditions:
                 description: >-
                   The conditions Ready, BYOHostReady and Paused. Ready says what the machine is
-                  waiting for, or what failed.
+                  waiting for, or what failed. MatchesTemplate is there only while the machine's
+                  ByoMachineTemplate is edited in place or missing.
                 items:
                   description: One aspect of an object's state.
                   properties:

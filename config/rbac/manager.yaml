@@ -21,10 +21,14 @@ rules:
       - k8sinstallerconfigs
       - k8sinstallerconfigs/status
     verbs: [patch]
+  # Giving a restored config its owner back takes this verb, under OwnerReferencesPermissionEnforcement.
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [k8sinstallerconfigs]
+    verbs: [delete]
   - apiGroups: [cluster.x-k8s.io]
     resources: [clusters, machines]
     verbs: [get, list, watch]
-  # The imageRepository that the sandbox image follows.
+  # The imageRepository that the sandbox image follows, and the replicas that tell a rollout from scaling.
   - apiGroups: [controlplane.cluster.x-k8s.io]
     resources: [kubeadmcontrolplanes]
     verbs: [get]

@@ -36,6 +36,8 @@ spec:
   controlPlaneEndpoint:
     host: "${CONTROL_PLANE_ENDPOINT_IP}"
     port: 6443
+  # The machine takes only the host with that address. Turn this off if the address is translated on its way there.
+  endpointOnHost: ${ENDPOINT_ON_HOST:=true}
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: K8sInstallerConfigTemplate

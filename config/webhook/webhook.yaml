@@ -90,3 +90,23 @@ webhooks:
         apiVersions: [v1beta1]
         operations: [CREATE, UPDATE]
         resources: [bootstrapkubeconfigs]
+  # This one fails open, so that clusters can be applied while the manager starts. Conditions name the same mistakes.
+  - name: vspecs.kb.io
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service:
+        name: byoh-webhook-service
+        namespace: byoh-system
+        path: /validate-infrastructure-cluster-x-k8s-io-v1beta1-specs
+    rules:
+      - apiGroups: [infrastructure.cluster.x-k8s.io]
+        apiVersions: [v1beta1]
+        operations: [CREATE, UPDATE]
+        resources: [byoclusters, byoclustertemplates, k8sinstallerconfigtemplates]
+      - apiGroups: [infrastructure.cluster.x-k8s.io]
+        apiVersions: [v1beta1]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [byomachinetemplates]

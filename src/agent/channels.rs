@@ -11,6 +11,8 @@ use crate::api::host::{ByoHost, ClaimStatus, Problem};
 pub struct WatchedHost {
     pub host: Arc<ByoHost>,
     pub client: Client,
+    /// How often this session has listed it. After a list its resourceVersion may be lower than before.
+    pub lists: u64,
 }
 
 /// From the session: how the last renewal of the Lease went.

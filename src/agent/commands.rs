@@ -39,7 +39,7 @@ pub async fn check(flags: &Flags, machine_kind: MachineKind) -> anyhow::Result<(
     let obstacle = journal.err().or((!claimed && node::is_node()).then(plan::foreign_node));
     let facts = Facts::gather().await;
     let preflight_facts = PreflightCollector::survey_once(flags, &facts, claimed).await;
-    let report = session::report(flags, facts, preflight_facts, None, WorkerStatus::default(), None);
+    let report = session::report(flags, facts, preflight_facts, None, WorkerStatus::default());
     let findings = preflight::findings(&report).unwrap_or_default();
     let text: String = findings.iter().map(|finding| format!("{finding}\n")).collect();
     // A closed pipe is not an error.
@@ -105,7 +105,7 @@ pub async fn reset(flags: &Flags, yes: bool, skip_uninstall: bool) -> anyhow::Re
     take_on_the_services_path(flags)?;
     let _lock = HostLock::take()?;
     legacy::refuse_beside_go_agent(&flags.state_dir)?;
-    let journal = Journal::open(&flags.state_dir).map_err(|problem| anyhow!(problem.message))?;
+    let journal = Steps::open_journal(&flags.state_dir).map_err(|problem| anyhow!(problem.message))?;
     let question = match &journal.entries().claim {
         Some(record) => {
             format!("Wipe this host's node of cluster {}, and forget the management cluster?", record.holder.cluster)

@@ -9,6 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::host::disk::write_private;
+pub use super::host::node::Marker;
 use crate::api::{
     host::{Claim, Holder, Problem, Stage},
     reason::Reason,
@@ -47,6 +48,21 @@ pub struct Record {
     /// What `endpoint` resolved to at the last bootstrap.
     #[serde(default, skip_serializing_if = "unset")]
     pub endpoint_addresses: Vec<IpAddr>,
+    /// The claim's, as last seen. A release may have to do without the ByoHost.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub reset_commands: Vec<String>,
+}
+
+impl Entries {
+    /// Takes up the claim that has made the host's node, if these entries are older than that claim. Returns the ID of
+    /// the claim that they had instead.
+    pub fn catch_up(&mut self, Marker { holder, endpoint }: Marker) -> Option<String> {
+        if self.released == holder.id || self.claim.as_ref().is_some_and(|record| record.holder.id == holder.id) {
+            return None;
+        }
+        let claim = Claim { holder, endpoint, ..Claim::default() };
+        self.claim.replace(Record::new(&claim, Stage::Finishing)).map(|outdated| outdated.holder.id)
+    }
 }
 
 impl Record {
@@ -63,7 +79,12 @@ impl Record {
             first_failure: None,
             resets: 0,
             endpoint_addresses: Vec::new(),
+            reset_commands: claim.reset_commands.clone(),
         }
+    }
+
+    pub fn marker(&self) -> Marker {
+        Marker { holder: self.holder.clone(), endpoint: self.endpoint.clone() }
     }
 
     /// Moves on, and leaves the failures of the stage before behind.
@@ -127,6 +148,15 @@ impl Journal {
         };
         let unusable = |fault| Problem::new(Reason::JournalUnusable, format!("{} {fault}", path(state_dir).display()));
         Ok(Self { state_dir: state_dir.into(), entries: entries.map_err(unusable)? })
+    }
+
+    /// See [`Entries::catch_up`]. It holds in memory even if the disk is full, and the next change stores it.
+    pub fn catch_up(&mut self, marker: Marker) {
+        if let Some(outdated) = self.entries.catch_up(marker) {
+            tracing::warn!("the journal has claim {outdated}, but a later claim has made this node; taking that up");
+            // That claim was released long ago, and its directory may hold its cluster's keys.
+            let _ = fs::remove_dir_all(self.directory(&outdated));
+        }
     }
 
     /// Also true for a journal that cannot be read.
@@ -230,6 +260,25 @@ mod tests {
             journal.note_failure(&Problem::new(Reason::CloudInitExecutionFailed, format!("{cause}\nAdvice")));
             let record = Journal::open(dir.path()).unwrap().entries.claim.unwrap();
             assert_eq!(record.reported_failure().unwrap().message, format!("{cause}\nAdvice{reported}"));
+        }
+    }
+
+    #[test]
+    fn a_journal_from_a_backup_gives_way_to_the_claim_that_made_the_node() {
+        let record = |id: &str, stage| {
+            Record::new(&Claim { holder: Holder { id: id.into(), ..Holder::default() }, ..Claim::default() }, stage)
+        };
+        let adopted = Some(record("node", Stage::Finishing));
+        for (claim, released, expected) in [
+            (Some(record("earlier", Stage::Releasing)), "", adopted.clone()),
+            (Some(record("earlier", Stage::Provisioned)), "", adopted.clone()),
+            (None, "earlier", adopted),
+            (Some(record("node", Stage::Releasing)), "", Some(record("node", Stage::Releasing))),
+            (None, "node", None),
+        ] {
+            let mut entries = Entries { claim, released: released.into() };
+            entries.catch_up(record("node", Stage::Provisioned).marker());
+            assert_eq!(entries.claim, expected);
         }
     }
 

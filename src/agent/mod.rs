@@ -10,7 +10,7 @@ mod credentials;
 mod enroll;
 mod environment;
 mod flags;
-mod host;
+pub(crate) mod host;
 mod install;
 pub(crate) mod journal;
 mod legacy;
@@ -44,7 +44,9 @@ pub fn main() -> ExitCode {
     daemon::exit("byoh-hostagent", dispatch(flags))
 }
 
-#[tokio::main(flavor = "current_thread")]
+/// The connection, the watch and the heartbeat are tasks on the runtime's one worker thread. Whatever reads or writes a
+/// disk stays off that thread, so that a hung disk or mount does not make the host look offline.
+#[tokio::main(worker_threads = 1)]
 async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "must run as root, since it sets up and resets this host; use sudo");
     flags.state_dir = std::path::absolute(&flags.state_dir)?;
@@ -67,14 +69,15 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     tokio::spawn(metrics::serve(flags.metrics_address.clone()));
     let (watched, assigned) = watch::channel(None);
     let (progress, reported) = watch::channel(None);
+    let (sole_agent, is_sole_agent) = watch::channel(false);
 
-    // The worker has a thread of its own, so that a hung disk or mount never stops the heartbeat.
-    let (work, stop) = (worker::run(flags.clone(), assigned, progress), shutdown.clone());
+    // The worker has a thread of its own, so that a step which blocks is still reported.
+    let (work, stop) = (worker::run(flags.clone(), assigned, is_sole_agent, progress), shutdown.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut worker = tokio::task::spawn_blocking(move || runtime.block_on(stop.run_until_cancelled(work)));
 
     let outcome = tokio::select! {
-        error = stay_connected(flags, &watched, &reported) => Err(error),
+        error = stay_connected(flags, &watched, &sole_agent, &reported) => Err(error),
         ended = &mut worker => return ended.map(drop).map_err(|error| anyhow!("internal error: {error}")),
     };
     // Stopping the worker ends the processes of its running step.
@@ -87,6 +90,7 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
 async fn stay_connected(
     flags: Arc<Flags>,
     watched: &watch::Sender<Option<WatchedHost>>,
+    sole_agent: &watch::Sender<bool>,
     progress: &watch::Receiver<Option<WorkerStatus>>,
 ) -> anyhow::Error {
     let (enrollment, credentials) =
@@ -100,12 +104,14 @@ async fn stay_connected(
             let credentials = changes.borrow_and_update().clone();
             // What another cluster, or this one a while ago, asked for no longer counts.
             watched.send_replace(None);
+            sole_agent.send_replace(false);
             let (heartbeat, held) = (watch::Sender::new(HeartbeatResult::Accepted), watch::Sender::new(None));
             let handovers = Handovers { enrollment: &enrollment, credentials: &credentials, held: &held };
             let session = Session {
                 flags: &flags,
                 credentials: &credentials,
                 watched,
+                sole_agent,
                 progress,
                 heartbeat: &heartbeat,
                 handover: held.subscribe(),

@@ -39,8 +39,8 @@ pub fn foreign_node() -> Problem {
 }
 
 pub fn node_lost() -> Problem {
-    let message = "The host is no longer this claim's node: it was re-imaged or reset by hand. Delete its Machine, or \
-                   run `byohctl host drain` on it, to have it replaced";
+    let message = "The host lacks this claim's node. Check that its disks are mounted. If it was re-imaged or reset by \
+                   hand, it must be replaced. Delete its Machine then, or run `byohctl host drain` on it";
     Problem::new(Reason::NodeLost, message)
 }
 
@@ -52,7 +52,7 @@ pub fn next(journal: &Entries, spec: Option<&HostSpec>, node_state: NodeState, s
         // A release that has begun is finished whatever becomes of the ByoHost.
         (Some(record), _) if record.stage == Stage::Releasing => Step::Undo,
         (Some(record), Some((spec, claim))) if record.holder.id == claim.holder.id => {
-            advance(record, spec, claim, skip_installation)
+            advance(record, spec, claim, skip_installation || claim.skip_installation)
         }
         (Some(_), Some((_, claim))) if unconfirmed(claim) => Step::ConfirmRelease,
         (Some(_), _) => Step::Wait,
@@ -96,6 +96,24 @@ fn advance(record: &Record, spec: &HostSpec, claim: &Claim, skip_installation: b
             once(spec.bootstrap_secret.is_some(), Step::Bootstrap)
         }
     }
+}
+
+impl Step {
+    /// Whether the step must wait until no other host is known to be this ByoHost. Both would take it.
+    pub fn needs_sole_agent(&self) -> bool {
+        match self {
+            Self::Accept(_) | Self::ConfirmRelease | Self::Install | Self::Bootstrap | Self::Recover => true,
+            Self::Wait | Self::Refuse(_) | Self::Finish | Self::Undo => false,
+        }
+    }
+}
+
+/// The value for `status.agent.carries.oldNode`. The manager deletes a Node on it, so `node_state` must have been read
+/// after `claim`.
+pub fn confirmed_old_node<'a>(journal: &Entries, claim: &'a Claim, node_state: NodeState, step: &Step) -> &'a str {
+    let awaits_bootstrap = |record: &Record| record.holder.id == claim.holder.id && record.stage.precedes_bootstrap();
+    let stays_no_node = node_state == NodeState::NoNode && matches!(step, Step::Wait | Step::Install);
+    if stays_no_node && journal.claim.as_ref().is_some_and(awaits_bootstrap) { &claim.old_node } else { "" }
 }
 
 #[cfg(test)]
@@ -198,6 +216,21 @@ mod tests {
         for (observed_resets, step) in [(Some(1), Step::Wait), (Some(2), Step::Bootstrap), (None, Step::Bootstrap)] {
             let spec = spec(Some(Claim { observed_resets, ..claim("ours", false, false) }));
             assert_eq!(next(&journal, Some(&spec), NodeState::NoNode, false), step);
+        }
+    }
+
+    #[test]
+    fn an_old_node_is_confirmed_only_on_a_host_that_is_no_node_and_has_the_claim() {
+        for (stage, id, node_state, step, expected) in [
+            (Some(Stage::Accepted), "ours", NodeState::NoNode, Step::Wait, "n/1"),
+            (Some(Stage::Installed), "ours", NodeState::NoNode, Step::Bootstrap, ""),
+            (Some(Stage::Accepted), "ours", NodeState::OtherNode, Step::Wait, ""),
+            (Some(Stage::Provisioned), "ours", NodeState::NoNode, Step::Wait, ""),
+            (Some(Stage::Accepted), "other", NodeState::NoNode, Step::Wait, ""),
+            (None, "ours", NodeState::NoNode, Step::Wait, ""),
+        ] {
+            let claim = Claim { old_node: "n/1".into(), ..claim(id, false, false) };
+            assert_eq!(confirmed_old_node(&journal_at(stage), &claim, node_state, &step), expected, "{stage:?} {id}");
         }
     }
 

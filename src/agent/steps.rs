@@ -13,7 +13,7 @@ use super::{
     host::{
         FileLedger, ProxyBypass, Runner, StepFailure,
         disk::write_private,
-        node::{self, KUBELET_CONF, PreClaimState, RebootRequired},
+        node::{self, KUBELET_CONF, Marker, PreClaimState, RebootRequired, distribution::KUBEADM},
     },
     install::Installation,
     journal::{Journal, Record, unwritable},
@@ -75,6 +75,15 @@ fn bootstrap_failed(bootstrap: &Bootstrap, failure: StepFailure) -> Problem {
 }
 
 impl Steps {
+    /// Opens the journal. If it is from a backup, the node says which claim the host has now.
+    pub fn open_journal(state_dir: &Path) -> Result<Journal, Problem> {
+        let mut journal = Journal::open(state_dir)?;
+        if let Some(marker) = Marker::read().filter(|_| node::is_node()) {
+            journal.catch_up(marker);
+        }
+        Ok(journal)
+    }
+
     pub async fn new(flags: &Flags, journal: Journal, observer: Observer) -> Self {
         let runner = Runner::new(&flags.state_dir).with_reset_timeout(flags.reset_timeout);
         // A killed agent's kubeadm must not run on while we judge how far it got.
@@ -140,6 +149,19 @@ impl Steps {
         }
     }
 
+    /// Brings the journal and the node's marker up to date with the claim in the spec, if that is the journal's. A
+    /// failure can wait for the next call.
+    pub fn follow(&mut self, claim: &Claim) {
+        let Some(record) = self.record().filter(|record| record.holder.id == claim.holder.id) else { return };
+        // An earlier agent wrote no marker, and a new mount may have covered ours.
+        if record.stage.kubeadm_succeeded() && node::is_node() {
+            let _ = record.marker().write();
+        }
+        if record.reset_commands != claim.reset_commands {
+            let _ = self.journal.change_record(|record| record.reset_commands = claim.reset_commands.clone());
+        }
+    }
+
     /// `stored_script` is the uninstall script that a v0.5.0 agent left in the ByoHost.
     pub async fn accept(&mut self, claim: &Claim, stage: Stage, stored_script: Option<&str>) -> Result<(), Problem> {
         let path = self.journal.directory(&claim.holder.id).join(UNINSTALL_SCRIPT);
@@ -184,15 +206,18 @@ impl Steps {
     }
 
     pub async fn bootstrap(&mut self, config: &CloudConfig, endpoint: Vec<IpAddr>) -> Result<(), Problem> {
-        // kubeadm would fail on it, and the reset that follows would wipe a node that is not ours.
-        if Path::new(KUBELET_CONF).exists() {
+        let directory = self.directory();
+        let bootstrap = Bootstrap::new(&directory);
+        // The bootstrap would fail on it, and the reset that follows would wipe a node that is not ours.
+        if Path::new(KUBELET_CONF).exists() || (!bootstrap.is_paused() && node::credentials().next().is_some()) {
             return Err(plan::foreign_node());
         }
         self.change(|record| {
             (record.stage, record.needs_reset, record.endpoint_addresses) = (Stage::Bootstrapping, true, endpoint);
         })?;
-        let directory = self.directory();
-        let bootstrap = Bootstrap::new(&directory);
+        if let Some(Err(error)) = self.record().map(|record| record.marker().write()) {
+            tracing::warn!(%error, "cannot mark the node as this claim's");
+        }
         match bootstrap.start(config, &self.runner, &FileLedger::new(&directory), &|step| self.at(step)).await {
             Ok(()) => self.provisioned(),
             Err(failure) => {
@@ -218,7 +243,7 @@ impl Steps {
         if bootstrap.is_paused() {
             return self.change(|record| record.stage = Stage::Installed);
         }
-        self.reset().await?;
+        self.reset(true).await?;
         bootstrap.forget().map_err(|error| unwritable(&directory, &error))?;
         self.change(|record| (record.stage, record.resets) = (Stage::Installed, record.resets.saturating_add(1)))
     }
@@ -239,18 +264,24 @@ impl Steps {
         })
     }
 
-    /// Undoes the bootstrap data: kubeadm's work at most once, then our settings and files.
-    async fn reset(&mut self) -> Result<(), Problem> {
+    /// Undoes the bootstrap data: the node at most once, then our settings and files.
+    async fn reset(&mut self, with_reset_commands: bool) -> Result<(), Problem> {
         let directory = self.directory();
         if let Some(record) = self.record().filter(|record| record.needs_reset) {
-            self.at("kubeadm reset");
-            let endpoint = Some(record.endpoint.as_str()).filter(|endpoint| !endpoint.is_empty());
-            let reset = node::reset(&self.runner, &directory, endpoint, &self.reboot_required).await;
+            let by_kubeadm = Bootstrap::new(&directory).has_kubeadm() || KUBEADM.has_made_a_node();
+            self.at(if by_kubeadm { "kubeadm reset" } else { "removing the node" });
+            let claim = node::Reset {
+                endpoint: Some(record.endpoint.as_str()).filter(|endpoint| !endpoint.is_empty()),
+                by_kubeadm,
+                commands: if with_reset_commands { &record.reset_commands } else { &[] },
+                written_files: &FileLedger::new(&directory).paths().unwrap_or_default(),
+            };
+            let reset = node::reset(&self.runner, &directory, claim, &self.reboot_required).await;
             reset.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
             self.change(|record| record.needs_reset = false)?;
         }
         Changes::new(&directory, &self.runner).undo().await.map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
-        FileLedger::new(&directory).undo().map_err(failed(Reason::ResetFailed, RESET_REMEDY))
+        FileLedger::new(&directory).undo(self.runner.state_dir()).map_err(failed(Reason::ResetFailed, RESET_REMEDY))
     }
 
     /// Undoes the whole claim. `stored_script` is what a v0.5.0 agent left in the ByoHost.
@@ -259,7 +290,7 @@ impl Steps {
         if record.stage != Stage::Releasing {
             self.change(|record| record.reach(Stage::Releasing))?;
         }
-        self.reset().await?;
+        self.reset(!skip_uninstall).await?;
 
         let directory = self.directory();
         let script = match fs::read_to_string(directory.join(UNINSTALL_SCRIPT)) {
@@ -281,10 +312,9 @@ impl Steps {
             };
             uninstalled.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
         }
-        if !skip_uninstall {
-            let undone = Installation::new(&directory, &self.runner).undo(&|step| self.at(step)).await;
-            undone.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
-        }
+        let installation = Installation::new(&directory, &self.runner);
+        let undone = if skip_uninstall { installation.abandon() } else { installation.undo(&|it| self.at(it)).await };
+        undone.map_err(failed(Reason::UninstallFailed, UNINSTALL_REMEDY))?;
         node::restore_network_sysctls(&directory).map_err(failed(Reason::ResetFailed, RESET_REMEDY))?;
         // The directory may hold bootstrap data, so it goes before the host counts as clean.
         match fs::remove_dir_all(&directory) {

@@ -14,7 +14,7 @@ use super::{
     cloud_config::{CloudConfig, InstanceData},
     flags::{Flags, system_hostname},
     host::{Facts, NodeNetwork, ProxyBypass, node},
-    journal::{Journal, Record},
+    journal::Record,
     metrics,
     plan::{self, NodeState, Step},
     steps::Steps,
@@ -41,12 +41,20 @@ pub struct Worker {
     flags: Arc<Flags>,
     steps: Steps,
     watched: watch::Receiver<Option<WatchedHost>>,
+    is_sole_agent: watch::Receiver<bool>,
     progress: watch::Sender<Option<WorkerStatus>>,
 }
 
 fn claim_status(record: &Record, step: &str) -> ClaimStatus {
     let (holder, failure) = (record.holder.clone(), record.reported_failure());
-    ClaimStatus { holder, stage: record.stage, step: step.into(), failure, resets: record.resets }
+    ClaimStatus {
+        holder,
+        stage: record.stage,
+        step: step.into(),
+        failure,
+        resets: record.resets,
+        old_node: String::new(),
+    }
 }
 
 fn endpoint_of(record: Option<&Record>) -> Vec<IpAddr> {
@@ -61,10 +69,11 @@ fn publish(progress: &watch::Sender<Option<WorkerStatus>>, new: WorkerStatus) {
 pub async fn run(
     flags: Arc<Flags>,
     watched: watch::Receiver<Option<WatchedHost>>,
+    is_sole_agent: watch::Receiver<bool>,
     progress: watch::Sender<Option<WorkerStatus>>,
 ) {
     let journal = loop {
-        match Journal::open(&flags.state_dir) {
+        match Steps::open_journal(&flags.state_dir) {
             Ok(journal) => break journal,
             Err(problem) => {
                 if progress.borrow().is_none() {
@@ -82,32 +91,43 @@ pub async fn run(
         publish(&sender, WorkerStatus { carries, released, obstacle: None, endpoint: endpoint_of(record) });
     };
     let steps = Steps::new(&flags, journal, Box::new(observer)).await;
-    Worker { flags, steps, watched, progress }.work().await;
+    Worker { flags, steps, watched, is_sole_agent, progress }.work().await;
 }
 
 impl Worker {
     async fn work(mut self) {
         let mut retry = Retry::default();
         if let Some(problem) = self.interruption() {
-            retry.asked = self.steps.journal.entries().claim.as_ref().map(|record| (record.holder.id.clone(), None));
+            retry.asked = self
+                .steps
+                .journal
+                .entries()
+                .claim
+                .as_ref()
+                .map(|record| (record.holder.id.clone(), None, record.reset_commands.clone()));
             self.fail(&mut retry, Step::Bootstrap, problem);
         }
         loop {
             let watched = self.watched.borrow_and_update().clone();
             let spec = watched.as_ref().map(|watched| &watched.host.spec);
             let claim = spec.and_then(|spec| spec.claim.as_ref());
-            let node_state = self.steps.node_state(claim);
+            if let Some(claim) = claim {
+                self.steps.follow(claim);
+            }
+            let (node_state, is_sole_agent) = (self.steps.node_state(claim), *self.is_sole_agent.borrow_and_update());
             let step = plan::next(self.steps.journal.entries(), spec, node_state, self.flags.skip_installation);
+            let step = if step.needs_sole_agent() && !is_sole_agent { Step::Wait } else { step };
             if let Some(spec) = spec {
                 retry.start_over_if_new(spec.claim.as_ref());
             }
-            self.report(&step, node_state, retry.obstacle.clone());
+            self.report(&step, node_state, claim.filter(|_| is_sole_agent), retry.obstacle.clone());
 
             let due = retry.not_before(&step);
             if matches!(step, Step::Wait | Step::Refuse(_)) || due.is_some() {
                 let next_check = due.into_iter().fold(Instant::now() + POLL_INTERVAL, Instant::min);
                 tokio::select! {
                     Ok(()) = self.watched.changed() => {}
+                    Ok(()) = self.is_sole_agent.changed() => {}
                     () = sleep_until(next_check) => {}
                 }
                 continue;
@@ -143,12 +163,19 @@ impl Worker {
         self.steps.bootstrap_was_interrupted().then(|| Problem::new(Reason::CloudInitExecutionFailed, message))
     }
 
-    fn report(&self, step: &Step, node_state: NodeState, failure_without_claim: Option<Problem>) {
+    fn report(
+        &self,
+        step: &Step,
+        node_state: NodeState,
+        claim: Option<&Claim>,
+        failure_without_claim: Option<Problem>,
+    ) {
         let entries = self.steps.journal.entries();
         let carries = entries.claim.as_ref().map(|record| {
             let lost = record.stage == Stage::Provisioned && record.was_node && node_state == NodeState::NoNode;
             ClaimStatus {
                 failure: lost.then(plan::node_lost).or(record.reported_failure()),
+                old_node: claim.map_or("", |claim| plan::confirmed_old_node(entries, claim, node_state, step)).into(),
                 ..claim_status(record, "")
             }
         });
@@ -234,7 +261,7 @@ fn instance_data(
 /// The last failed step, and when it may be tried again.
 #[derive(Default)]
 struct Retry {
-    asked: Option<(String, Option<Release>)>,
+    asked: Option<(String, Option<Release>, Vec<String>)>,
     step: Option<Step>,
     at: Option<Instant>,
     /// The failure, when there is no record to hold it.
@@ -242,9 +269,9 @@ struct Retry {
 }
 
 impl Retry {
-    /// Another claim, or another request to release it, deserves a try at once.
+    /// Another claim, another request to release it, or other commands for that deserve a try at once.
     fn start_over_if_new(&mut self, claim: Option<&Claim>) {
-        let asked = claim.map(|claim| (claim.holder.id.clone(), claim.release.clone()));
+        let asked = claim.map(|claim| (claim.holder.id.clone(), claim.release.clone(), claim.reset_commands.clone()));
         if self.asked != asked {
             *self = Self { asked, ..Self::default() };
         }

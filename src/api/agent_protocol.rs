@@ -29,6 +29,9 @@ pub trait AgentProtocol: Sync {
     /// Whether the agent reports that kubeadm has succeeded for this claim.
     fn kubeadm_succeeded(&self, host: &ByoHost, claim_id: &str) -> bool;
 
+    /// Whether the agent reports that it has taken up this claim on a host that is no node, and has not bootstrapped it.
+    fn awaits_bootstrap(&self, host: &ByoHost, claim_id: &str) -> bool;
+
     /// Whether the agent has confirmed that nothing of this claim is left on the host.
     fn has_released(&self, host: &ByoHost, claim_id: &str) -> bool;
 
@@ -51,7 +54,7 @@ pub struct AgentFeatures {
 /// Whether and how the agent installs Kubernetes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum InstallMode {
-    /// It runs with `--skip-installation`.
+    /// It runs with `--skip-installation`, or its claim has `skipInstallation`.
     #[default]
     Skip,
     /// It needs an installation Secret, from the built-in installer or from any other.
@@ -97,6 +100,7 @@ struct Current;
 impl AgentProtocol for Current {
     fn features(&self, host: &ByoHost) -> AgentFeatures {
         let installation = match host.agent() {
+            _ if host.spec.claim.as_ref().is_some_and(|claim| claim.skip_installation) => InstallMode::Skip,
             None => InstallMode::Unknown,
             Some(agent) if agent.skip_installation => InstallMode::Skip,
             Some(_) => InstallMode::Required,
@@ -126,6 +130,10 @@ impl AgentProtocol for Current {
 
     fn kubeadm_succeeded(&self, host: &ByoHost, claim_id: &str) -> bool {
         host.status_of_claim(claim_id).is_some_and(|status| status.stage.kubeadm_succeeded())
+    }
+
+    fn awaits_bootstrap(&self, host: &ByoHost, claim_id: &str) -> bool {
+        host.status_of_claim(claim_id).is_some_and(|status| status.stage.precedes_bootstrap())
     }
 
     /// A report that merely lacks the claim is not enough: it may be from before the agent accepted the claim.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -79,6 +80,13 @@ impl BootstrapKubeconfig {
     /// The digests of the hosts that it has admitted. They are in an annotation, so a lost status does not reset the count.
     pub fn users(&self) -> Vec<&str> {
         self.annotation(names::USED_BY).unwrap_or_default().split_whitespace().collect()
+    }
+
+    /// When the token ends. The annotation can only bring that forward.
+    pub fn expiry(&self) -> Timestamp {
+        let created = self.metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |created| created.0);
+        let latest = created.saturating_add(self.spec.lifetime()).unwrap_or(created);
+        self.annotation(names::EXPIRES_AT).and_then(|time| time.parse().ok()).map_or(latest, |time| latest.min(time))
     }
 
     pub fn is_used_up(&self) -> bool {

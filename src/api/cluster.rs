@@ -1,5 +1,7 @@
 //! ByoCluster and its template.
 
+use std::net::IpAddr;
+
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +36,18 @@ pub struct ClusterSpec {
     /// The endpoint of the control plane: a virtual IP, a load balancer, or the only control-plane host.
     #[serde(skip_serializing_if = "unset")]
     pub control_plane_endpoint: Option<Endpoint>,
+    /// Says that the endpoint is the address of the only control-plane host. The first control-plane machine then takes
+    /// no other host.
+    #[serde(skip_serializing_if = "unset")]
+    pub endpoint_on_host: bool,
+    /// Lets Cluster API replace the control-plane machine whose host has the endpoint as its own address. The cluster
+    /// is unreachable from then on, until you move that address or name to another of its hosts.
+    #[serde(skip_serializing_if = "unset")]
+    pub allow_endpoint_host_replacement: bool,
+    /// Lets the cluster start although another has the same endpoint, as behind a load balancer that tells them apart.
+    /// On one network, the new cluster would take the address from the other.
+    #[serde(skip_serializing_if = "unset")]
+    pub allow_shared_endpoint: bool,
     /// Copied to an annotation of each claimed host, for third-party installers.
     #[serde(skip_serializing_if = "unset")]
     pub bundle_lookup_base_registry: String,
@@ -74,6 +88,37 @@ pub struct Endpoint {
     pub port: i32,
 }
 
+impl Endpoint {
+    /// `host:port` in one spelling, or `None` without a host.
+    pub fn normalized(&self) -> Option<String> {
+        let port = if self.port == 0 { DEFAULT_PORT } else { self.port };
+        match self.host.parse() {
+            _ if self.host.is_empty() => None,
+            Ok(IpAddr::V6(address)) => Some(format!("[{address}]:{port}")),
+            _ => Some(format!("{}:{port}", self.host.trim_end_matches('.').to_ascii_lowercase())),
+        }
+    }
+
+    /// Why kubeadm would refuse the host, or no client could resolve it.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let name = self.host.trim_end_matches('.').to_ascii_lowercase();
+        let ends_in_number = name.rsplit('.').next().is_some_and(|last| last.bytes().all(|it| it.is_ascii_digit()));
+        if self.host.is_empty() || self.host.parse::<IpAddr>().is_ok() {
+            Ok(())
+        } else if name.contains("://") {
+            Err("it is a URL. Give only the host name or address")
+        } else if name.starts_with('[') {
+            Err("an IPv6 address takes no brackets here")
+        } else if name.matches(':').count() == 1 {
+            Err("it has a port. Give that in the field port")
+        } else if ends_in_number || !names::is_object_name(&name) {
+            Err("it is neither an IP address nor a host name")
+        } else {
+            Ok(())
+        }
+    }
+}
+
 /// The observed state of the ByoCluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -94,4 +139,38 @@ pub struct ClusterStatus {
 
 fn any_shape(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn endpoint(host: &str, port: i32) -> Endpoint {
+        Endpoint { host: host.into(), port }
+    }
+
+    #[test]
+    fn an_endpoints_host_is_a_name_or_an_address() {
+        for host in ["", "192.0.2.1", "2001:db8::1", "API.example.org.", "node-1", "1.example"] {
+            assert_eq!(endpoint(host, 0).check(), Ok(()), "{host}");
+        }
+        for (host, fault) in [
+            ("10.0.0.2000", "neither"),
+            ("10.0.0", "neither"),
+            ("192.0.2.1/24", "neither"),
+            ("192.0.2.1 ", "neither"),
+            ("https://a.example", "URL"),
+            ("a.example:6443", "port"),
+            ("[2001:db8::1]", "brackets"),
+        ] {
+            assert!(endpoint(host, 0).check().unwrap_err().contains(fault), "{host}");
+        }
+    }
+
+    #[test]
+    fn one_endpoint_has_one_spelling() {
+        assert_eq!(endpoint("A.example.", 0).normalized(), endpoint("a.example", 6443).normalized());
+        assert_eq!(endpoint("2001:DB8:0::1", 443).normalized().unwrap(), "[2001:db8::1]:443");
+        assert_eq!(endpoint("", 443).normalized(), None);
+    }
 }

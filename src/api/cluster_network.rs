@@ -55,9 +55,9 @@ impl ClusterNetwork {
     }
 }
 
-/// The first of the host's subnets that shares an address with one of the ranges.
-pub fn overlap(ranges: &[ClusterRange], host_subnets: &[IpNet]) -> Option<Overlap> {
-    host_subnets.iter().find_map(|&host_subnet| {
+/// The first subnet of the host's addresses that shares an address with one of the ranges.
+pub fn overlap(ranges: &[ClusterRange], host_addresses: &[IpNet]) -> Option<Overlap> {
+    host_addresses.iter().map(IpNet::trunc).find_map(|host_subnet| {
         let range =
             ranges.iter().find(|range| range.cidr.contains(&host_subnet) || host_subnet.contains(&range.cidr))?;
         Some(Overlap { host_subnet, cluster_range: range.cidr, is_for_pods: range.is_for_pods })

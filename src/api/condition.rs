@@ -13,6 +13,7 @@ pub const ONLINE: &str = "Online";
 pub const CORDONED: &str = "Cordoned";
 pub const PREFLIGHT_PASSED: &str = "PreflightPassed";
 pub const HOST_READY: &str = "BYOHostReady";
+pub const MATCHES_TEMPLATE: &str = "MatchesTemplate";
 pub const NODE_BOOTSTRAPPED: &str = "K8sNodeBootstrapSucceeded";
 pub const COMPONENTS_INSTALLED: &str = "K8sComponentsInstallationSucceeded";
 

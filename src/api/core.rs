@@ -223,7 +223,6 @@ impl Machine {
             (!map.is_empty()).then_some(map)
         });
         self.metadata = ObjectMeta { labels, annotations, ..bare(&mut self.metadata) };
-        self.spec.provider_id = String::new();
         self.status.conditions.retain(CoreCondition::says_hooks_are_past);
         self
     }

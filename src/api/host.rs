@@ -74,6 +74,12 @@ pub struct Claim {
     /// The ByoMachine's commandFailurePolicy.
     #[serde(default, skip_serializing_if = "unset")]
     pub command_failure_policy: CommandFailurePolicy,
+    /// The ByoMachine's skipInstallation.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub skip_installation: bool,
+    /// The ByoMachine's resetCommands.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub reset_commands: Vec<String>,
     /// The ByoCluster's bundleLookupBaseRegistry.
     #[serde(default, skip_serializing_if = "unset")]
     pub bundle_registry: String,
@@ -82,6 +88,10 @@ pub struct Claim {
     #[serde(default, skip_serializing_if = "unset")]
     #[schemars(with = "i32", range(min = 0))]
     pub observed_resets: Option<i32>,
+    /// The name and a digest of one version of a Node that seems to be left from an earlier bootstrap. The manager
+    /// deletes that version once status.agent.carries.oldNode has the same value.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub old_node: String,
     /// True once kubeadm has succeeded. From then on only a release resets the host.
     #[serde(default, skip_serializing_if = "unset")]
     pub bootstrapped: bool,
@@ -97,8 +107,9 @@ impl Claim {
     }
 }
 
-pub fn new_claim_id() -> String {
-    std::iter::repeat_with(|| fastrand::digit(36)).take(20).collect()
+/// The random part of a claim's ID.
+pub fn random_id() -> String {
+    std::iter::repeat_with(|| fastrand::digit(36)).take(14).collect()
 }
 
 /// The ID of a claim and the objects that hold it. They are given by name, since UIDs change in a move.
@@ -279,6 +290,13 @@ pub struct AgentState {
     /// The content of /etc/machine-id, by which a Node with another name is recognized.
     #[serde(rename = "machineID", skip_serializing_if = "unset")]
     pub machine_id: String,
+    /// A digest of the host's boot ID and MAC addresses. Two hosts that share a key overwrite each other's.
+    #[serde(skip_serializing_if = "unset")]
+    pub instance: String,
+    /// What the agent can do that v0.6.0's could not: ConfirmOldNode, ResetCommands, SkipInstallation.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = 64))]
+    pub declared_features: Vec<String>,
     /// The facts from which the condition PreflightPassed is derived.
     #[serde(skip_serializing_if = "unset")]
     pub preflight: Option<PreflightFacts>,
@@ -288,6 +306,21 @@ pub struct AgentState {
     /// During a move: the Secret with the target management cluster's bootstrap kubeconfig, once the agent has stored it.
     #[serde(skip_serializing_if = "unset")]
     pub handover: Option<HeldHandover>,
+}
+
+/// An entry of `status.agent.declaredFeatures`.
+#[derive(Clone, Copy, Debug, PartialEq, strum::VariantArray, strum::IntoStaticStr)]
+pub enum Feature {
+    ConfirmOldNode,
+    ResetCommands,
+    SkipInstallation,
+}
+
+impl Feature {
+    /// What this release's agent declares.
+    pub fn all() -> Vec<String> {
+        <Self as strum::VariantArray>::VARIANTS.iter().map(|feature| <&str>::from(feature).into()).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -319,6 +352,9 @@ pub struct ClaimStatus {
     /// How often the host was reset after a bootstrap of this claim had failed.
     #[serde(default, skip_serializing_if = "unset")]
     pub resets: i32,
+    /// A copy of spec.claim.oldNode, by which the agent confirms that the host was no node after it had seen that value.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub old_node: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::IntoStaticStr)]
@@ -333,6 +369,14 @@ pub enum Stage {
 }
 
 impl Stage {
+    /// Whether the bootstrap data has yet to run, or to run again after a reset.
+    pub fn precedes_bootstrap(self) -> bool {
+        match self {
+            Self::Accepted | Self::Installing | Self::Installed => true,
+            Self::Bootstrapping | Self::Finishing | Self::Provisioned | Self::Releasing => false,
+        }
+    }
+
     pub fn kubeadm_succeeded(self) -> bool {
         match self {
             Self::Finishing | Self::Provisioned => true,
@@ -364,6 +408,20 @@ impl ByoHost {
     pub fn agent(&self) -> Option<&AgentState> {
         // v0.5.0's agent never writes status.agent, so on its host that would be forged.
         self.status.report.agent.as_ref().filter(|_| self.spec.identity.as_ref().is_none_or(|it| !it.legacy))
+    }
+
+    pub fn declares(&self, feature: Feature) -> bool {
+        self.agent().is_some_and(|agent| agent.declared_features.iter().any(|name| name == <&str>::from(feature)))
+    }
+
+    /// The claims in `spec.claim` and in the agent's journal, unless their release has been requested.
+    pub fn live_claims(&self) -> impl Iterator<Item = &Holder> {
+        let in_spec = self.spec.claim.as_ref();
+        let is_only_in_journal = move |status: &&ClaimStatus| {
+            status.stage != Stage::Releasing && in_spec.is_none_or(|claim| claim.holder.id != status.holder.id)
+        };
+        let in_journal = self.claim_status().filter(is_only_in_journal).map(|status| &status.holder);
+        in_journal.into_iter().chain(in_spec.filter(|claim| claim.release.is_none()).map(|claim| &claim.holder))
     }
 
     /// The namespace of the ByoMachine in `spec.claim`.
@@ -399,7 +457,7 @@ impl ByoHost {
     }
 
     /// The addresses of the interfaces that are up, with their prefixes, those of the default route's interface first.
-    fn interface_addresses(&self) -> impl Iterator<Item = IpNet> {
+    pub fn interface_addresses(&self) -> impl Iterator<Item = IpNet> {
         let mut interfaces: Vec<_> = self.status.report.network.iter().filter(|link| link.connected).collect();
         interfaces.sort_by_key(|interface| !interface.is_default);
         let reachable = |address: &IpNet| match address.addr() {
@@ -410,9 +468,12 @@ impl ByoHost {
         cidrs.filter_map(|cidr| cidr.parse().ok()).filter(reachable)
     }
 
-    /// The subnets that the host is on.
-    pub fn subnets(&self) -> Box<[IpNet]> {
-        self.interface_addresses().map(|address| address.trunc()).collect()
+    /// Whether a control-plane endpoint is this host's own name or address. The agent reports no virtual IP.
+    pub fn is_at(&self, endpoint: &str) -> bool {
+        // An agent without a journal does report one, with a prefix of its full length.
+        let is_own = |it: &IpNet| self.agent_features().journal || it.prefix_len() < it.max_prefix_len();
+        endpoint.eq_ignore_ascii_case(self.name())
+            || self.interface_addresses().filter(is_own).any(|address| endpoint.parse() == Ok(address.addr()))
     }
 
     /// The addresses at which the host can be reached, the node's first, then those of the default route's interface.

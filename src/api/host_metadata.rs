@@ -33,6 +33,9 @@ pub(super) fn mirror_claim(host: &mut ByoHost, claim: Option<&Claim>) {
 
 /// A label is the agent's while it has the value that was last copied. Any other is an operator's, and stays.
 pub(super) fn copy_agent_labels(host: &mut ByoHost) {
+    if host.has_paused_annotation() {
+        return;
+    }
     // After a move status.agent is missing, which does not mean that the agent has no labels.
     let Some(wanted) = host.agent().map(|agent| agent.labels.clone()) else { return };
     let copied = host.copied_labels();

@@ -3,7 +3,7 @@
 use super::{
     Object,
     condition::ConditionUpdate,
-    host::{ByoHost, Claim, ClaimStatus, Phase, Problem, Stage},
+    host::{ByoHost, Claim, ClaimStatus, Holder, Phase, Problem, Stage},
     preflight::{self, MachineKind},
     reason::Reason,
 };
@@ -70,26 +70,27 @@ pub(super) fn of(host: &ByoHost, inputs: PhaseInputs) -> HostState {
         return unknown_claim(host, other, &first);
     }
     if !inputs.held {
-        let message = format!(
-            "ByoMachine {} no longer holds this host, which is left as it was. Restore the machine, or reset the \
-             host with {}",
-            claim.holder.byo_machine,
-            command("release", host)
-        );
+        let cause = format!("ByoMachine {} no longer holds this host", claim.holder.byo_machine);
+        let message = orphan_advice(host, &cause, "");
         return state(Phase::Orphaned, Reason::MachineMissing, message);
     }
     claimed(host, claim, inputs)
 }
 
 fn unknown_claim(host: &ByoHost, claim_status: &ClaimStatus, first: &str) -> HostState {
-    let message = format!(
-        "The agent reports a claim of ByoMachine {} in cluster {} that is not in spec.claim, and leaves the host as \
-         it is. Restore that machine, or reset the host with {first}{}",
-        claim_status.holder.byo_machine,
-        claim_status.holder.cluster,
+    let Holder { byo_machine, cluster, .. } = &claim_status.holder;
+    let cause =
+        format!("The agent reports a claim of ByoMachine {byo_machine} in cluster {cluster} that is not in spec.claim");
+    state(Phase::Orphaned, Reason::ClaimMissing, orphan_advice(host, &cause, first))
+}
+
+/// `first` is what must be done before the release.
+fn orphan_advice(host: &ByoHost, cause: &str, first: &str) -> String {
+    format!(
+        "{cause}. The host may be a running node, and is left as it is. See whether its cluster still needs it; if so, \
+         restore the machine or finish the move. Only if not, wipe the node with {first}{}",
         command("release", host)
-    );
-    state(Phase::Orphaned, Reason::ClaimMissing, message)
+    )
 }
 
 fn unclaimed(host: &ByoHost, inputs: PhaseInputs) -> HostState {
@@ -127,9 +128,10 @@ fn claimed(host: &ByoHost, claim: &Claim, inputs: PhaseInputs) -> HostState {
     if phase == Phase::Provisioned {
         return HostState { phase, ready: ConditionUpdate::mark_true(Reason::Provisioned) };
     }
+    let skips_installation = agent.skip_installation || claim.skip_installation;
     let (installed, started) = match claim_status.map(|status| status.stage) {
-        None | Some(Stage::Accepted) => (agent.skip_installation, false),
-        Some(Stage::Installing) => (agent.skip_installation, true),
+        None | Some(Stage::Accepted) => (skips_installation, false),
+        Some(Stage::Installing) => (skips_installation, true),
         Some(Stage::Installed) => (true, false),
         Some(Stage::Bootstrapping | Stage::Finishing | Stage::Provisioned | Stage::Releasing) => (true, true),
     };
@@ -139,6 +141,14 @@ fn claimed(host: &ByoHost, claim: &Claim, inputs: PhaseInputs) -> HostState {
             state(phase, Reason::K8sInstallationSecretUnavailable, format!("Waiting for the installer; {see}"))
         }
         (false, _) => state(phase, Reason::Installing, doing("Installing Kubernetes", claim_status)),
+        (true, false) if !claim.old_node.is_empty() => {
+            let node = claim.old_node.split('/').next().unwrap_or_default();
+            let message = format!(
+                "Node {node} is removed once the agent confirms that the host is no node. If this lasts, see \
+                 `byoh-hostagent status` there"
+            );
+            state(phase, Reason::RemovingOldNode, message)
+        }
         (true, false) if host.spec.bootstrap_secret.is_none() => {
             state(phase, Reason::BootstrapDataSecretUnavailable, format!("Waiting for bootstrap data; {see}"))
         }
@@ -159,10 +169,13 @@ fn releasing(host: &ByoHost, claim: &Claim, inputs: PhaseInputs) -> HostState {
             format!("The host is clean, and can be claimed again once Machine {} is gone", claim.holder.machine);
         return state(Phase::Releasing, Reason::WaitingForMachineDeletion, message);
     }
-    let claim_status =
-        host.status_of_claim(&claim.holder.id).filter(|claim_status| claim_status.stage == Stage::Releasing);
-    let problem =
-        host.agent().and_then(|agent| agent.obstacle.as_ref()).or(claim_status.and_then(|c| c.failure.as_ref()));
+    let reported_status = host.status_of_claim(&claim.holder.id);
+    let claim_status = reported_status.filter(|claim_status| claim_status.stage == Stage::Releasing);
+    // With a full disk the agent cannot even record that the release has begun.
+    let is_about_release =
+        |failure: &&Problem| claim_status.is_some() || Reason::reported(&failure.reason) == Reason::JournalUnusable;
+    let failure = reported_status.and_then(|status| status.failure.as_ref()).filter(is_about_release);
+    let problem = host.agent().and_then(|agent| agent.obstacle.as_ref()).or(failure);
     let is_quarantined = !inputs.held && (inputs.release_overdue || problem.is_some());
     let phase = if is_quarantined { Phase::Quarantined } else { Phase::Releasing };
     match problem {
@@ -233,6 +246,15 @@ mod tests {
             (&release, idle.clone(), held, Releasing, R::Releasing),
             (&release, at("a", "Releasing"), free, Releasing, R::Releasing),
             (&release, failing("Installed", "CloudInitExecutionFailed"), free, Releasing, R::Releasing),
+            (&release, failing("Provisioned", "JournalUnusable"), held, Releasing, R::JournalUnusable),
+            (
+                &holder("a", json!({"skipInstallation": true})),
+                json!({}),
+                held,
+                Provisioning,
+                R::BootstrapDataSecretUnavailable,
+            ),
+            (&holder("a", json!({"oldNode": "n/1"})), at("a", "Installed"), held, Provisioning, R::RemovingOldNode),
             (&release, failing("Releasing", "ResetFailed"), held, Releasing, R::ResetFailed),
             (&release, failing("Releasing", "ResetFailed"), free, Quarantined, R::ResetFailed),
             (&release, at("a", "Provisioned"), overdue, Quarantined, R::ReleaseUnanswered),

@@ -176,6 +176,10 @@ pub trait Object: kube::Resource {
         self.annotation(super::names::DELETE_FOR_MOVE).is_some()
     }
 
+    fn is_paused_or_moving(&self) -> bool {
+        self.has_paused_annotation() || self.is_moving_out()
+    }
+
     fn has_finalizer(&self, finalizer: &str) -> bool {
         self.meta().finalizers.iter().flatten().any(|present| present == finalizer)
     }

@@ -16,6 +16,8 @@ use super::{
     unset,
 };
 
+const CHECKSUM_DIGITS: usize = 8;
+
 kind! {
     /// The infrastructure of a Cluster API Machine: a claim on one ByoHost of its namespace.
     ByoMachine, "byomachines", MachineSpec, MachineStatus
@@ -65,9 +67,19 @@ pub struct HostRequirements {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 64), inner(regex(pattern = LABEL_KEY)))]
     pub node_labels_from_host: Vec<String>,
-    /// The template of an installer's config. Without it, only hosts whose agent runs with --skip-installation fit.
+    /// The template of an installer's config. Without it or skipInstallation, only hosts whose agent runs with
+    /// --skip-installation fit.
     #[serde(skip_serializing_if = "unset")]
     pub installer_ref: Option<Reference>,
+    /// Installs nothing on the host, for bootstrap data that brings its own Kubernetes, such as that of k3s, RKE2 or
+    /// k0s. The host's agent then needs no --skip-installation.
+    #[serde(skip_serializing_if = "unset")]
+    pub skip_installation: bool,
+    /// Bash commands that remove the node, for a distribution that the agent does not know. They run as root at the
+    /// start of each reset, also after a bootstrap that failed halfway, and the first that fails stops it.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = 100), inner(length(max = 10240)))]
+    pub reset_commands: Vec<String>,
     /// What the agent does when a command of the bootstrap data exits with an error. Stop, the default, fails the
     /// bootstrap there. Continue goes on to the next command, as cloud-init does; a failed kubeadm still stops it.
     #[serde(skip_serializing_if = "unset")]
@@ -81,6 +93,11 @@ pub struct HostRequirements {
 }
 
 impl HostRequirements {
+    /// `installerRef`, unless `skipInstallation` overrides it.
+    pub fn installer(&self) -> Option<&Reference> {
+        self.installer_ref.as_ref().filter(|_| !self.skip_installation)
+    }
+
     /// Whether `installerRef` names a third-party installer, which gives scripts. The built-in one gives a plan.
     pub fn has_script_installer(&self) -> bool {
         self.installer_ref.as_ref().is_some_and(|template| template.kind != "K8sInstallerConfigTemplate")
@@ -141,6 +158,7 @@ pub struct MachineStatus {
     #[serde(skip_serializing_if = "unset")]
     pub node_labels: BTreeMap<String, String>,
     /// The conditions Ready, BYOHostReady and Paused. Ready says what the machine is waiting for, or what failed.
+    /// MatchesTemplate is there only while the machine's ByoMachineTemplate is edited in place or missing.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
 }
@@ -203,6 +221,25 @@ impl ByoMachine {
 
     pub fn provider_id(&self) -> Option<&str> {
         Some(self.spec.requirements.provider_id.as_str()).filter(|id| !id.is_empty())
+    }
+
+    /// The ID for a new claim. Its end is a checksum of the rest and of this object's UID.
+    pub fn new_claim_id(&self, random: &str) -> String {
+        let uid = self.metadata.uid.as_deref().unwrap_or_default();
+        format!("{random}{}", &names::sha256_hex(format!("{uid}/{random}").as_bytes())[..CHECKSUM_DIGITS])
+    }
+
+    /// Whether the claim was made for this very object, and not for an earlier one of its name. A move changes the
+    /// UID, so `false` proves nothing.
+    pub fn has_made(&self, claim_id: &str) -> bool {
+        let random = claim_id.get(..claim_id.len().saturating_sub(CHECKSUM_DIGITS));
+        random.is_some_and(|random| self.new_claim_id(random) == claim_id)
+    }
+
+    /// The name of the ByoMachineTemplate from which Cluster API made this machine.
+    pub fn template_name(&self) -> Option<&str> {
+        let kind = self.annotation(names::CLONED_FROM_GROUP_KIND)?;
+        self.annotation(names::CLONED_FROM_NAME).filter(|_| kind.starts_with("ByoMachineTemplate."))
     }
 
     /// Whether `spec.pick` names this claim on this host. A new ByoMachine may have the same name as the holder.

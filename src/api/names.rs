@@ -42,6 +42,8 @@ pub const HOST_ACCESS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-access"
 pub const TOKEN_OWNER: &str = "byoh.infrastructure.cluster.x-k8s.io/bootstrap-kubeconfig";
 /// On a BootstrapKubeconfig with `maxUses`: a short digest of each host and key that it has admitted.
 pub const USED_BY: &str = "byoh.infrastructure.cluster.x-k8s.io/used-by";
+/// On a BootstrapKubeconfig: when its token ends. A restore from a backup changes creationTimestamp, and not this.
+pub const EXPIRES_AT: &str = "byoh.infrastructure.cluster.x-k8s.io/expires-at";
 /// Labels under this prefix come from a BootstrapKubeconfig or an operator, and never from a host.
 pub const TRUSTED_PREFIX: &str = "trusted.byoh.infrastructure.cluster.x-k8s.io/";
 /// On a ByoHost: the Secret with the bootstrap kubeconfig of a move's target. As a label: that Secret and its RBAC.

@@ -76,6 +76,9 @@ pub struct PreflightFacts {
     /// Why the agent cannot write to its --state-dir.
     #[serde(skip_serializing_if = "unset")]
     pub state_dir_fault: String,
+    /// The directory with the earlier content of files that a release could not put back, if there are any.
+    #[serde(skip_serializing_if = "unset")]
+    pub unrestored_files: String,
     /// What an earlier cluster has left in the running kernel, which only a reboot removes.
     #[serde(skip_serializing_if = "unset")]
     pub reboot_required: Vec<String>,
@@ -338,6 +341,12 @@ impl Findings<'_> {
             let scope = if *port == KUBELET_PORT { EVERY_MACHINE } else { CONTROL_PLANES };
             let message = format!("port {port} is in use. Stop what `ss -ltnp sport = :{port}` shows");
             self.add(Check::Ports, scope, message);
+        }
+        if !facts.unrestored_files.is_empty() {
+            let directory = &facts.unrestored_files;
+            let message =
+                format!("{directory} has files that a release could not put back. Restore them, and delete it");
+            self.add(Check::Disk, WARNING, message);
         }
         if facts.etcd_data {
             self.add(Check::Etcd, CONTROL_PLANES, "/var/lib/etcd holds an etcd member's data. Move it away");

@@ -56,6 +56,7 @@ reasons! {
         WaitingForMachines,
         TokenExpired,
         TokenUsedUp,
+        TemplateMissing,
     ],
     "Warning": [
         AgentOffline,
@@ -74,6 +75,11 @@ reasons! {
         ClusterMoved,
         ProviderIDWithoutHost,
         RequestFailed,
+        DuplicateHost,
+        EndpointInUse,
+        EndpointChanged,
+        WouldReplaceEndpointHost,
+        TemplateChanged,
     ],
     "Error": [
         K8sComponentsInstallationFailed,

@@ -1,6 +1,6 @@
 //! Label selectors.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -65,11 +65,33 @@ impl Selector {
     }
 }
 
+/// As `kubectl get --selector` takes it.
+impl fmt::Display for Selector {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
+        let expressions =
+            self.match_expressions.iter().map(|Requirement { key, operator, values }| match &**operator {
+                "Exists" => key.clone(),
+                "DoesNotExist" => format!("!{key}"),
+                _ => format!("{key} {} ({})", operator.to_lowercase(), values.join(",")),
+            });
+        formatter.write_str(&labels.chain(expressions).collect::<Vec<_>>().join(","))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn it_is_shown_as_kubectl_takes_it() {
+        let expressions =
+            json!([{"key": "b", "operator": "NotIn", "values": ["1", "2"]}, {"key": "c", "operator": "DoesNotExist"}]);
+        let selector = json!({"matchLabels": {"a": "x"}, "matchExpressions": expressions});
+        assert_eq!(serde_json::from_value::<Selector>(selector).unwrap().to_string(), "a=x,b notin (1,2),!c");
+    }
 
     #[test]
     fn operators() {

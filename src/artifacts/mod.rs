@@ -24,7 +24,7 @@ pub use access::SecretData;
 pub use error::Error;
 use futures::future::try_join_all;
 pub use plan::{Access, Component, Containerd, Endpoint, FORMAT, Login, Plan, Registry, Release, Source, Unreadable};
-pub use resolve::{Facts, resolve};
+pub use resolve::{Facts, check_mirror, resolve};
 
 use self::{cache::Cache, error::Fault, http::Client, release::ReleaseFile};
 

@@ -57,16 +57,24 @@ pub fn resolve(spec: &InstallerSpec, facts: &Facts) -> Result<Plan, String> {
     })
 }
 
+/// Why this is no mirror, unless it is empty. The reason does not quote it: it may hold a login.
+pub fn check_mirror(mirror: &str) -> Result<(), String> {
+    if mirror.is_empty() || mirror.starts_with('/') {
+        return Ok(());
+    }
+    base_url(mirror).map(drop).map_err(|fault| format!("unless it is an absolute path, {fault}"))
+}
+
 fn source(spec: &InstallerSpec, facts: &Facts) -> Result<Source, String> {
     let architecture = facts.architecture;
     let repository = Some(spec.bundle_repo.trim_end_matches('/')).filter(|name| !["", OLD_BUNDLE_REPO].contains(name));
     let mirror = if spec.mirror.is_empty() && repository.is_none() { &facts.cluster_mirror } else { &spec.mirror };
     match (mirror.as_str(), repository) {
         ("", None) => Ok(Source::Official),
-        (path, None) if path.starts_with('/') => Ok(Source::Mirror(path.trim_end_matches('/').into())),
-        (url, None) => base_url(url)
-            .map(Source::Mirror)
-            .map_err(|fault| format!("Correct the mirror: unless it is an absolute path, {fault}")),
+        (mirror, None) => match check_mirror(mirror) {
+            Ok(()) => Ok(Source::Mirror(mirror.trim_end_matches('/').into())),
+            Err(fault) => Err(format!("Correct the mirror: {fault}")),
+        },
         ("", Some(_)) if architecture != "amd64" => {
             Err(format!("Bundles are for amd64, and the host is {architecture}. Remove spec.bundleRepo"))
         }

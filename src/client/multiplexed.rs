@@ -44,16 +44,19 @@ pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
     };
 
     let pool = Arc::new(Mutex::new(new_pool()));
+    let runtime = tokio::runtime::Handle::current();
     let send = move |request| {
         let (response, pool, new_pool) = (pool.lock().request(request), pool.clone(), new_pool.clone());
-        async move {
+        // A connection belongs to the runtime that opens it, and the caller's may be blocked by a disk later.
+        let sent = runtime.spawn(async move {
             let Ok(response) = tokio::time::timeout(DEADLINE, response).await else {
                 // The connection may be dead, and would take every retry with it.
                 *pool.lock() = new_pool();
                 return Err(late());
             };
             response.map_err(BoxError::from)
-        }
+        });
+        async move { sent.await? }
     };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

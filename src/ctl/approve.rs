@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::certificates::v1::{CertificateSigningRequest as Csr, CertificateSigningRequestCondition},
+    api::coordination::v1::Lease,
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{
@@ -28,6 +29,7 @@ use crate::{
         condition::{Conditions, ONLINE},
         host::ByoHost,
         identity::{self, HostUser, SIGNER, WAITING_CONDITION},
+        names,
     },
     client::{Backoff, Diagnose},
 };
@@ -91,7 +93,15 @@ pub async fn run(session: &Session, names: &[String], fingerprints: &[String]) -
     let mut consequences = Vec::new();
     for applicant in &chosen {
         let host = session.api::<ByoHost>(&applicant.user.namespace).get_opt(&applicant.user.host).await;
-        consequences.push(introduction(applicant, host.ok().flatten().as_ref(), Timestamp::now()));
+        let host = host.ok().flatten();
+        if fingerprints.is_empty() && is_alive_since(session, host.as_ref(), applicant).await {
+            return Err(Exit::Refused.because(format!(
+                "{} has sent heartbeats with its present key since key {} asked, and would be locked out. If you mean \
+                 to replace a live host's key, name the host and give --fingerprint",
+                applicant.user.host, applicant.user.fingerprint
+            )));
+        }
+        consequences.push(introduction(applicant, host.as_ref(), Timestamp::now()));
     }
     session.confirm(&consequences)?;
 
@@ -107,6 +117,18 @@ pub async fn run(session: &Session, names: &[String], fingerprints: &[String]) -
         output::print_objects(&approved, chosen.len() == 1, session.format)?;
     }
     failure::all(failures)
+}
+
+/// Whether the host is online with another key, and was heard after the request was made. A re-imaged one was not.
+async fn is_alive_since(session: &Session, host: Option<&ByoHost>, applicant: &PendingRequest) -> bool {
+    let is_online = |host: &&ByoHost| host.condition(ONLINE).is_some_and(|it| it.is_true());
+    let Some(host) = host.filter(is_online).filter(|it| it.key_fingerprint() != Some(&applicant.user.fingerprint))
+    else {
+        return false;
+    };
+    let lease = session.api::<Lease>(host.ns()).get(&names::access_name(host.name())).await.ok();
+    let renewed = lease.and_then(|lease| lease.spec?.renew_time).map(|time| time.0.as_second());
+    renewed > applicant.request.metadata.creation_timestamp.as_ref().map(|time| time.0.as_second())
 }
 
 /// The requests that wait for approval. The manager takes an approval as final, so it must first have checked that the

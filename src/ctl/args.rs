@@ -26,7 +26,7 @@ Exit codes:
   2  The command line is wrong
   3  Refused as unsafe, or not confirmed
   4  --timeout passed
-  5  Something needs attention: doctor found a problem, or a host could not be reset or handed over")]
+  5  Something needs attention: doctor found a problem, a host was not reset or handed over, or a backup is partial")]
 pub struct Cli {
     #[command(flatten)]
     pub global: Global,
@@ -119,8 +119,12 @@ Examples:
   byohctl move --rollback --to-kubeconfig new.kubeconfig")]
     Move(MoveArgs),
     /// Write clusters to files, which `clusterctl move --from-directory` restores
+    ///
+    /// What could not be restored is left out and named, and the exit code is then 5. With -A alone it takes every
+    /// cluster and every free host.
     #[command(after_help = "\
 Examples:
+  byohctl backup -A --to-directory backup-all
   byohctl backup --clusters a --to-directory backup-a
   byohctl backup -l site=north --free-hosts --to-directory backup-north")]
     Backup(BackupArgs),
@@ -227,22 +231,25 @@ Examples:
 Examples:
   byohctl host uncordon node-7")]
     Uncordon(Hosts),
-    /// Cordon hosts, have Cluster API drain and delete their Machines, and wait until the hosts are reset
+    /// Wipe the nodes on hosts, unlike `kubectl drain`: cordon the hosts, delete their Machines, and wait for the reset
+    ///
+    /// To move pods off a node and keep it, as for a reboot, use `kubectl drain` in the workload cluster instead.
     ///
     /// A Machine's MachineSet or control plane replaces it on another host, as soon as one is free. An interrupted
     /// drain goes on in the cluster; run the command again to follow it.
     #[command(after_help = "\
 Examples:
+  byohctl host drain node-7 --dry-run
   byohctl host drain node-7
   byohctl host drain node-7 --force --yes   When its pods cannot be evicted")]
     Drain(DrainArgs),
-    /// Reset hosts that no machine holds: orphaned or quarantined ones
+    /// Wipe the nodes on hosts that no machine holds: orphaned or quarantined ones
     #[command(after_help = "\
 Examples:
   byohctl host release node-7
   byohctl host release node-7 --skip-uninstall")]
     Release(ReleaseArgs),
-    /// Drain hosts if need be, then delete their ByoHosts, which revokes their agents' access
+    /// Wipe the nodes on hosts as `drain` does, then delete their ByoHosts, which revokes their agents' access
     ///
     /// A host that is orphaned, or whose agent is dead, is removed without being reset.
     #[command(after_help = "\
@@ -270,6 +277,9 @@ pub struct DrainArgs {
     /// Evict no pods, wait for no volumes, and go ahead even if it costs etcd's quorum or the only control plane
     #[arg(long)]
     pub force: bool,
+    /// Make the checks, print what would happen, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
     #[command(flatten)]
     pub wait_args: WaitArgs,
 }

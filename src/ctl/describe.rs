@@ -138,7 +138,7 @@ Claim:        Machine machine-a (ByoMachine byo-a) of cluster blue, id a
 Conditions:   Ready=False for 0s (MachineMissing)
                 gone
                 Next:         reboot
-Next:         byohctl host release node -n pool
+Next:         kubectl get clusters,machines -n pool
 ";
         assert_eq!(page(&host, &[], Timestamp::UNIX_EPOCH), expected);
     }

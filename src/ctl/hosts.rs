@@ -171,14 +171,16 @@ pub fn state(host: &ByoHost) -> String {
     }
 }
 
-/// The command that takes a stuck host further. It is never taken from a message, which the host may have written.
+/// The command that takes a stuck host further, and wipes nothing that may be a running node. It is never
+/// taken from a message, which the host may have written.
 pub fn next_command(host: &ByoHost) -> Option<String> {
     let ready = unready(&host.status.conditions).filter(|ready| is_fault(ready))?;
     let verb = match Reason::reported(&ready.reason) {
-        Reason::MachineMissing | Reason::ClaimMissing if is_in(host, Phase::Orphaned) => "release",
+        Reason::MachineMissing | Reason::ClaimMissing => {
+            return Some(format!("kubectl get clusters,machines -n {}", host.ns()));
+        }
         Reason::ResetFailed if is_in(host, Phase::Quarantined) => "release",
         Reason::UninstallFailed => "release --skip-uninstall",
-        Reason::NodeLost => "drain",
         _ => "describe",
     };
     Some(format!("byohctl host {verb} {} -n {}", host.name(), host.ns()))

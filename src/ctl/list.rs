@@ -196,7 +196,7 @@ mod tests {
     fn only_a_stuck_host_has_a_next_command() {
         let cases = [
             ("Provisioning", "Bootstrapping", ""),
-            ("Orphaned", "MachineMissing", "byohctl host release node -n pool"),
+            ("Orphaned", "MachineMissing", "kubectl get clusters,machines -n pool"),
             ("Quarantined", "ResetFailed", "byohctl host release node -n pool"),
             ("Releasing", "ResetFailed", "byohctl host describe node -n pool"),
             ("Failed", "FromANewerAgent", "byohctl host describe node -n pool"),

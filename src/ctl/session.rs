@@ -22,6 +22,7 @@ use super::{
 };
 use crate::client::{self, kubeconfig};
 
+#[derive(Clone)]
 pub struct Session {
     pub client: Client,
     pub config: Config,
@@ -52,6 +53,10 @@ impl Session {
         let (namespace, kubeconfig) = (Some(self.namespace.clone()), Some(kubeconfig));
         let (all_namespaces, output, yes) = (self.all_namespaces, self.format, self.yes);
         Self::open(Global { namespace, all_namespaces, kubeconfig, context, output, yes }).await
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), all_namespaces: false, ..self.clone() }
     }
 
     pub fn api<K>(&self, namespace: &str) -> Api<K>

@@ -65,12 +65,15 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
         let mut election = LeaderElection::new(client.clone(), &lease_namespace);
         while shutdown.run_until_cancelled(election.acquire()).await.is_some() {
             tokio::select! {
-                () = run_controllers(client.clone(), &flags, &metrics, &shutdown) => election.release().await,
+                outcome = run_controllers(client.clone(), &flags, &metrics, &shutdown) => {
+                    election.release().await;
+                    outcome?;
+                }
                 () = election.renew() => tracing::warn!("lost the leader election Lease; standing by"),
             }
         }
     } else {
-        run_controllers(client, &flags, &metrics, &shutdown).await;
+        run_controllers(client, &flags, &metrics, &shutdown).await?;
     }
     webhooks.stop().await;
     Ok(())
@@ -108,17 +111,27 @@ async fn serve_probes_and_metrics(flags: &Flags, registry: Registry) -> anyhow::
 }
 
 /// Runs until shutdown, and lets the reconciles in progress finish. Dropping it ends them at once.
-async fn run_controllers(client: Client, flags: &Flags, metrics: &Metrics, shutdown: &CancellationToken) {
+async fn run_controllers(
+    client: Client,
+    flags: &Flags,
+    metrics: &Metrics,
+    shutdown: &CancellationToken,
+) -> anyhow::Result<()> {
     let leading = metrics.lead();
-    let Some(core) = shutdown.run_until_cancelled(wait_for_cluster_api(&client)).await else { return };
+    let Some(core) = shutdown.run_until_cancelled(wait_for_cluster_api(&client)).await else { return Ok(()) };
     let ctx = Arc::new(Context::new(client, flags.settings(), core, metrics.durations.clone()));
     let _tasks = ctx.tasks.cancel_on_drop();
-    if shutdown.run_until_cancelled(watches::start(&ctx)).await.is_none() {
-        return;
+    let run = async {
+        if shutdown.run_until_cancelled(watches::start(&ctx)).await.is_some() {
+            leading.publish(ctx.fleet_metrics.clone());
+            tracing::info!(cluster_api = core.as_str(), "reconciling");
+            controllers::run(&ctx, &metrics.queues, shutdown).await;
+        }
+    };
+    tokio::select! {
+        () = run => Ok(()),
+        task = ctx.tasks.failure() => anyhow::bail!("internal error: {task} has ended"),
     }
-    leading.publish(ctx.fleet_metrics.clone());
-    tracing::info!(cluster_api = core.as_str(), "reconciling");
-    controllers::run(&ctx, &metrics.queues, shutdown).await;
 }
 
 async fn wait_for_cluster_api(client: &Client) -> CoreVersion {

@@ -5,6 +5,7 @@
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Resource, core::NamespaceScope, runtime::watcher::Config};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep_until};
@@ -14,17 +15,20 @@ use super::{
         Context, machine,
         views::{AccessView, LeaseView, PendingCsr},
     },
-    runtime::{Cache, ObjectKey},
+    runtime::{Cache, Index, ObjectKey},
     scheduler::Connectivity,
 };
 use crate::api::{
     Object,
-    cluster::ByoCluster,
+    cluster::{ByoCluster, Endpoint},
     core::{Cluster, Machine},
     host::ByoHost,
-    machine::ByoMachine,
+    machine::{ByoMachine, ByoMachineTemplate},
     names,
 };
+
+/// How many Leases are read from the API server before a batch of hosts is called offline.
+const LEASES_TO_CHECK: usize = 4;
 
 /// Gets the old and the new view of an object.
 type Handler<V> = fn(&Context, &ObjectKey, Option<&V>, Option<&V>);
@@ -42,7 +46,7 @@ pub async fn start(ctx: &Arc<Context>) {
         watch(ctx, &ctx.hosts.cache, &(), all(), host_changed),
         watch(ctx, &ctx.byo_machines.cache, &(), all(), byo_machine_changed),
         watch(ctx, &ctx.byo_clusters.cache, &(), all(), byo_cluster_changed),
-        watch(ctx, &ctx.templates.cache, &(), all(), |ctx, key, _, _| ctx.queues.templates.add(key.clone())),
+        watch(ctx, &ctx.templates.cache, &(), all(), template_changed),
         watch(ctx, &ctx.bootstrap_kubeconfigs.cache, &(), all(), |ctx, key, _, _| {
             ctx.queues.bootstrap_kubeconfigs.add(key.clone());
         }),
@@ -57,7 +61,7 @@ pub async fn start(ctx: &Arc<Context>) {
         ctx.csrs.watch(&ctx.tasks, csrs, bind(ctx, csr_changed), || {}),
     );
     machine::restore_scheduling_queue(ctx);
-    ctx.tasks.spawn(run_timers(ctx.clone()));
+    ctx.tasks.spawn_essential("the timers".into(), run_timers(ctx.clone()));
 }
 
 async fn watch<K, V>(
@@ -104,9 +108,30 @@ async fn run_timers(ctx: Arc<Context>) {
 async fn expire_heartbeats(ctx: &Context) {
     loop {
         let now = Instant::now();
+        if !have_missed_heartbeats(ctx, &ctx.scheduler.liveness.overdue(now, LEASES_TO_CHECK)).await {
+            ctx.scheduler.liveness.record_outage(Instant::now());
+        }
         let (offline, next) = ctx.scheduler.liveness.expire(now);
         offline.iter().for_each(|host| connectivity_changed(ctx, host));
         sleep_until(next.max(now + Duration::from_millis(500))).await;
+    }
+}
+
+/// Whether the API server confirms it. A watch whose connection has died in silence looks like a fleet that is down.
+async fn have_missed_heartbeats(ctx: &Context, hosts: &[ObjectKey]) -> bool {
+    let is_current = async |host: &ObjectKey| {
+        let key = host.sibling(&names::access_name(&host.name));
+        let cached = ctx.leases.get(&key).and_then(|lease| lease.renewed);
+        let live = ctx.api::<Lease>(&key.namespace).get_opt(&key.name).await?;
+        kube::Result::<bool>::Ok(live.and_then(|lease| LeaseView::of(lease).renewed) == cached)
+    };
+    match futures::future::try_join_all(hosts.iter().map(is_current)).await {
+        Ok(current) if current.contains(&false) => {
+            tracing::warn!("the watch on Leases has missed heartbeats; listing everything again");
+            ctx.tasks.list_again.notify_waiters();
+            false
+        }
+        answers => answers.is_ok(),
     }
 }
 
@@ -122,9 +147,11 @@ fn enqueue_host_and_its_machines(ctx: &Context, host: &ObjectKey) {
     }
 }
 
+/// With their installer configs.
 fn enqueue_machines_of(ctx: &Context, cluster: &ObjectKey) {
     for byo_machine in ctx.indexes.byo_machines_by_cluster.names(cluster) {
         ctx.queues.machines.add(cluster.sibling(&byo_machine));
+        ctx.queues.installer_configs.add(cluster.sibling(&byo_machine));
     }
 }
 
@@ -140,6 +167,16 @@ fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Opti
         Some(key.sibling(&claim.holder.machine))
     });
     ctx.indexes.releasing_hosts_by_machine.update(&key.name, from.as_ref(), to.as_ref());
+    let [from, to] = [old, new].map(|host| {
+        Vec::from_iter(host.into_iter().flat_map(ByoHost::live_claims).map(|holder| key.sibling(&holder.byo_machine)))
+    });
+    if from != to {
+        from.iter().for_each(|claimant| ctx.indexes.hosts_by_claimant.update(&key.name, Some(claimant), None));
+        for claimant in to {
+            ctx.indexes.hosts_by_claimant.update(&key.name, None, Some(&claimant));
+            ctx.queues.machines.add(claimant);
+        }
+    }
     ctx.legacy.host_changed(key, old, new).into_iter().for_each(|byo_machine| ctx.queues.machines.add(byo_machine));
     enqueue_host_and_its_machines(ctx, key);
     for csr in ctx.indexes.pending_csrs_by_host.names(key) {
@@ -175,15 +212,48 @@ fn byo_machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMachine>,
         from.into_iter().chain(to).for_each(|host| ctx.queues.hosts.add(host));
     }
 
+    let [from, to] = [old, new].map(|byo_machine| Some(key.sibling(byo_machine?.template_name()?)));
+    if from != to {
+        ctx.indexes.byo_machines_by_template.update(&key.name, from.as_ref(), to.as_ref());
+    }
+
     ctx.legacy.machine_changed(key, old, new);
     enqueue_legacy_hosts_of(ctx, key);
     ctx.queues.machines.add(key.clone());
     ctx.queues.installer_configs.add(key.clone());
 }
 
+fn template_changed(
+    ctx: &Context,
+    key: &ObjectKey,
+    old: Option<&ByoMachineTemplate>,
+    new: Option<&ByoMachineTemplate>,
+) {
+    ctx.queues.templates.add(key.clone());
+    if old.map(|old| &old.spec) != new.map(|new| &new.spec) {
+        for byo_machine in ctx.indexes.byo_machines_by_template.names(key) {
+            ctx.queues.machines.add(key.sibling(&byo_machine));
+        }
+    }
+}
+
+fn index_endpoint(index: &Index, endpoints: [Option<(ObjectKey, &Endpoint)>; 2]) {
+    let [from, to] = endpoints.map(|it| {
+        let (cluster, endpoint) = it?;
+        Some((cluster.to_string(), ObjectKey::new("", &endpoint.normalized()?)))
+    });
+    if from != to {
+        from.inspect(|(cluster, endpoint)| index.update(cluster, Some(endpoint), None));
+        to.inspect(|(cluster, endpoint)| index.update(cluster, None, Some(endpoint)));
+    }
+}
+
 fn byo_cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoCluster>, new: Option<&ByoCluster>) {
     ctx.queues.clusters.add(key.clone());
-    // The scheduler reads failureDomainLabel, controlPlaneFailureDomains and allowNetworkOverlap.
+    let endpoints = [old, new]
+        .map(|it| Some((key.sibling(it?.cluster_api_owner("Cluster")?), it?.spec.control_plane_endpoint.as_ref()?)));
+    index_endpoint(&ctx.indexes.clusters_by_endpoint[1], endpoints);
+    // The scheduler reads most of the spec, and installation plans have installerMirror.
     let with_new_spec = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
     if let Some(cluster) = with_new_spec.and_then(|byo_cluster| byo_cluster.cluster_api_owner("Cluster")) {
         enqueue_machines_of(ctx, &key.sibling(cluster));
@@ -212,10 +282,9 @@ fn cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&Cluster>, new: O
         let templates = ctx.templates.cache.keys().into_iter();
         templates.filter(|it| it.namespace == key.namespace).for_each(|it| ctx.queues.templates.add(it));
     }
-    for byo_machine in ctx.indexes.byo_machines_by_cluster.names(key) {
-        ctx.queues.machines.add(key.sibling(&byo_machine));
-        ctx.queues.installer_configs.add(key.sibling(&byo_machine));
-    }
+    let endpoints = [old, new].map(|cluster| Some((key.clone(), &cluster?.spec.control_plane_endpoint)));
+    index_endpoint(&ctx.indexes.clusters_by_endpoint[0], endpoints);
+    enqueue_machines_of(ctx, key);
 }
 
 fn access_changed(ctx: &Context, key: &ObjectKey, old: Option<&AccessView>, new: Option<&AccessView>) {
@@ -237,6 +306,8 @@ fn lease_changed(ctx: &Context, key: &ObjectKey, old: Option<&LeaseView>, new: O
     };
     let connectivity = match (old, new) {
         (Some(old), Some(new)) if old.renewed == new.renewed => return,
+        // etcd was restored from a backup, so the host's status may be as old as this.
+        (Some(old), Some(new)) if new.renewed < old.renewed => Some(Connectivity::Unconfirmed),
         (Some(_), Some(_)) => Some(Connectivity::Online),
         // In the first list there is only renewTime, by the host's clock. It may show a host online, never offline.
         (None, Some(new)) if new.renewed.is_some_and(is_recent) => Some(Connectivity::Online),

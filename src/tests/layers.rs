@@ -14,7 +14,7 @@ const LAYERS: &[(&str, &[&str])] = &[
         "manager/controllers",
         &[
             "csr machine cluster template installer_config",
-            "host bootstrap_kubeconfig moved",
+            "host bootstrap_kubeconfig endpoint moved",
             "live_api_server",
             "context",
             "metrics views",

@@ -86,6 +86,12 @@ impl Bootstrap {
         self.dir.exists()
     }
 
+    /// Whether one of the attempt's commands is kubeadm.
+    pub fn has_kubeadm(&self) -> bool {
+        let facts = disk::list(&self.dir.join(RUNCMD)).unwrap_or_default();
+        facts.iter().any(|fact| fact.extension().is_some_and(|end| end == command_log::KUBEADM))
+    }
+
     /// Whether a reset would now destroy a node. When the record cannot tell, the answer is yes.
     pub fn kubeadm_succeeded(&self) -> bool {
         if matches!(self.dir.try_exists(), Ok(false)) {

@@ -9,10 +9,13 @@ use tokio::io::AsyncWriteExt;
 
 use super::yaml::Node;
 use super::{Error, InstanceData};
+use crate::agent::host::node::distribution;
 
 /// `kubeadm init` or `join`, with the rest of that command.
-static KUBEADM: LazyLock<Regex> =
-    LazyLock::new(|| call_of(r#"kubeadm["']?\s+(?:'?-\S+\s+(?:'?\d+'?\s+)?)*["']?(init|join)\b([^;&|\n]*)"#));
+static KUBEADM: LazyLock<Regex> = LazyLock::new(|| call_of(distribution::KUBEADM.join_command.unwrap_or_default()));
+
+static OTHER_JOINS: LazyLock<Vec<Regex>> =
+    LazyLock::new(|| distribution::SELF_INSTALLING.iter().filter_map(|it| it.join_command).map(call_of).collect());
 
 static REBOOT: LazyLock<Regex> = LazyLock::new(|| {
     let argument = |word: &str| format!(r#"["']?\s[^;&|\n]*?{word}"#);
@@ -59,6 +62,11 @@ pub(super) fn kubeadm_action(text: &str) -> Option<&str> {
     };
     let calls = KUBEADM.captures_iter(text).map(|found| found.extract());
     calls.filter(|(_, [_, rest])| !is_partial(rest)).map(|(_, [action, _])| action).next()
+}
+
+/// Whether `text` starts the node of a distribution other than kubeadm.
+pub(super) fn starts_node(text: &str) -> bool {
+    OTHER_JOINS.iter().any(|join| join.is_match(text))
 }
 
 pub(super) fn calls_reboot(text: &str) -> bool {
@@ -150,6 +158,18 @@ mod tests {
             ("kubeadm config print init-defaults", None),
         ] {
             assert_eq!(kubeadm_action(text), action, "{text}");
+        }
+    }
+
+    #[test]
+    fn k0s_is_a_node_once_its_service_has_started() {
+        for (text, starts) in [
+            ("/usr/local/bin/k0s start", true),
+            ("(command -v systemctl && systemctl start k0sworker) || rc-service k0sworker start", true),
+            ("k0s install worker", false),
+            ("echo k0s start", false),
+        ] {
+            assert_eq!(starts_node(text), starts, "{text}");
         }
     }
 

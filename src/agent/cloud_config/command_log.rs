@@ -11,6 +11,8 @@ use crate::agent::host::disk;
 pub(super) const KUBEADM: &str = "kubeadm";
 /// Set beside KUBEADM where it is `kubeadm join`.
 pub(super) const JOIN: &str = "join";
+/// Set by the agent on a command whose success makes the node of another distribution.
+pub(super) const STARTS_NODE: &str = "starts-node";
 /// Set by the agent on a command whose failure does not stop the bootstrap. The shell then writes its status as IGNORED.
 pub(super) const OPTIONAL: &str = "optional";
 pub(super) const IGNORED: &str = "ignored";

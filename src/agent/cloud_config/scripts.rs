@@ -20,6 +20,7 @@ pub(super) struct Script {
     pub text: String,
     pub reboots: bool,
     is_kubeadm: bool,
+    starts_node: bool,
     is_optional: bool,
 }
 
@@ -32,9 +33,9 @@ pub(super) async fn of(config: &CloudConfig, sentinel: &Path) -> io::Result<[Vec
     let kubeadm_entry = config.runcmd.iter().position(|entry| is_cluster_apis(entry));
     let from_cluster_api = runcmd.iter().any(|(_, text)| is_cluster_apis(text));
     let is_kubeadm = |text: &str| if from_cluster_api { is_cluster_apis(text) } else { runs_kubeadm(text) };
+    let has_kubeadm = runcmd.iter().any(|(_, text)| is_kubeadm(text));
     // Where kubeadm's command is not known, any failure could be the node's.
-    let goes_on = config.command_failure_policy == CommandFailurePolicy::Continue
-        && runcmd.iter().any(|(_, text)| is_kubeadm(text));
+    let goes_on = config.command_failure_policy == CommandFailurePolicy::Continue && has_kubeadm;
 
     let script = |list: &str, (entries, text): (Range<usize>, String)| {
         let is_kubeadm = list == RUNCMD && is_kubeadm(&text);
@@ -44,7 +45,11 @@ pub(super) async fn of(config: &CloudConfig, sentinel: &Path) -> io::Result<[Vec
         // The sentinel is under /run, so the success goes on disk before it.
         let recording = format!(r#"&& __byoh_note_success "$__byoh_entry" {WRITES_SENTINEL}"#);
         let text = if is_kubeadm && from_cluster_api { text.replacen(WRITES_SENTINEL, &recording, 1) } else { text };
-        Script { name, text, reboots, is_kubeadm, is_optional: goes_on && !is_kubeadm }
+        let starts_node = list == RUNCMD && !has_kubeadm && command::starts_node(&text);
+        // k3s's data pipes a download into sh, and writes the sentinel even if the download has failed.
+        let pipes_installer = !has_kubeadm && text.starts_with("curl ") && text.contains(&*sentinel.to_string_lossy());
+        let text = if pipes_installer { format!("(set -o pipefail; {text}\n)") } else { text };
+        Script { name, text, reboots, is_kubeadm, starts_node, is_optional: goes_on && !is_kubeadm }
     };
     Ok([(BOOTCMD, bootcmd), (RUNCMD, runcmd)].map(|(list, all)| all.into_iter().map(|it| script(list, it)).collect()))
 }
@@ -85,6 +90,7 @@ pub(super) fn write(directory: &Path, scripts: &[Script], preamble: &str) -> io:
         let facts = [
             (script.is_kubeadm, command_log::KUBEADM),
             (script.is_kubeadm && command::kubeadm_action(&script.text) == Some("join"), command_log::JOIN),
+            (script.starts_node, command_log::STARTS_NODE),
             (script.is_optional, command_log::OPTIONAL),
             (script.reboots, command_log::REBOOTS),
         ];

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs the commands $2/N.sh for N from $3 up to but not including $4, and records its own progress as files in $2,
-# so that the record is right whether or not the agent lives. progress.rs reads them.
+# so that the record is right whether or not the agent lives. command_log.rs reads them.
 #
 # "supervise" starts a shell, and another whenever a command ends that shell with status 0 (by exit or exec).
 # "run" is the shell that the commands share. It must work under any options, PATH and IFS that they set.
@@ -18,7 +18,11 @@ __byoh_note_sentinel() {
 }
 
 __byoh_note_success() {
-  if [[ -e $__byoh_dir/$1.kubeadm ]]; then __byoh_mark "$1.succeeded"; else __byoh_note_sentinel "$1"; fi
+  if [[ -e $__byoh_dir/$1.kubeadm || -e $__byoh_dir/$1.starts-node ]]; then
+    __byoh_mark "$1.succeeded"
+  else
+    __byoh_note_sentinel "$1"
+  fi
 }
 
 if [[ $__byoh_role == supervise ]]; then

@@ -33,6 +33,7 @@ use crate::{
     client::{self, Backoff, Diagnose, describe},
 };
 
+const KEY_FILE: &str = "host.key";
 const SIGNING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The server does not know the token or certificate that asked.
@@ -64,7 +65,7 @@ pub struct Key(KeyPair);
 impl Key {
     /// The key in the state directory. If that is lost, the one in the credentials; failing that, a new one.
     pub fn load(state_dir: &Path, stored: Option<&AuthInfo>) -> anyhow::Result<Self> {
-        let path = state_dir.join("host.key");
+        let path = state_dir.join(KEY_FILE);
         match fs::read_to_string(&path) {
             Ok(pem) => KeyPair::from_pem(&pem).map(Self).map_err(|_| {
                 anyhow!("{} is damaged; remove it, and approve the new key with `byohctl host approve`", path.display())
@@ -75,12 +76,21 @@ impl Key {
                 let key = pem
                     .and_then(|pem| KeyPair::from_pem(str::from_utf8(&pem).ok()?).ok())
                     .map_or_else(KeyPair::generate, Ok)?;
-                write_private(&path, key.serialize_pem().as_bytes())
-                    .with_context(|| format!("cannot write {}", path.display()))?;
-                Ok(Self(key))
+                Self(key).store(&path)
             }
             Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
         }
+    }
+
+    /// A new key in place of the one in the state directory.
+    pub fn replace(state_dir: &Path) -> anyhow::Result<Self> {
+        Self(KeyPair::generate()?).store(&state_dir.join(KEY_FILE))
+    }
+
+    fn store(self, path: &Path) -> anyhow::Result<Self> {
+        write_private(path, self.0.serialize_pem().as_bytes())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(self)
     }
 
     pub fn fingerprint(&self) -> String {

@@ -52,9 +52,10 @@ pub fn credentials_path(state_dir: &Path) -> PathBuf {
     candidates.find(|path| path.exists()).unwrap_or(in_home)
 }
 
-pub async fn is_same_machine(state_dir: &Path) -> bool {
-    let facts = Facts::gather().await;
-    Identity::load(state_dir).is_some_and(|identity| identity.is_on(&facts))
+/// `None` without the record.
+pub async fn is_same_machine(state_dir: &Path) -> Option<bool> {
+    let identity = Identity::load(state_dir)?;
+    Some(identity.is_on(&Facts::gather().await))
 }
 
 /// Call it with credentials that are this host's own.

@@ -24,7 +24,7 @@ use kube::{
 use serde_json::json;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 
 use self::{
@@ -54,6 +54,7 @@ pub struct Credentials {
     pub user: HostUser,
     pub expires: Timestamp,
     pub renew_at: Timestamp,
+    lifetime: Duration,
     cluster: Cluster,
     auth: AuthInfo,
 }
@@ -77,8 +78,9 @@ impl Credentials {
             .context("it holds no certificate of this agent's")?;
         // Signers date a certificate five minutes back, which would make a short one due at once.
         let issued = begins.saturating_add(SignedDuration::from_mins(5))?.min(expires);
-        let renew_at = issued.saturating_add(expires.duration_since(issued).mul_f64(0.6 + fastrand::f64() / 5.0))?;
-        Ok(Self { client: client::connect_multiplexed(config)?, user, expires, renew_at, cluster, auth })
+        let lifetime = expires.duration_since(issued).unsigned_abs();
+        let renew_at = issued.saturating_add(lifetime.mul_f64(0.6 + fastrand::f64() / 5.0))?;
+        Ok(Self { client: client::connect_multiplexed(config)?, user, expires, renew_at, lifetime, cluster, auth })
     }
 
     pub async fn stored(state_dir: &Path) -> anyhow::Result<Option<Self>> {
@@ -114,15 +116,19 @@ impl Enrollment {
     pub async fn open(flags: Arc<Flags>, has_claim: bool) -> anyhow::Result<(Self, Result<Credentials, String>)> {
         let stored = Credentials::stored(&flags.state_dir).await;
         let usable = stored.as_ref().ok().and_then(Option::as_ref);
-        let key = Key::load(&flags.state_dir, usable.map(|stored| &stored.auth))?;
+        let mut key = Key::load(&flags.state_dir, usable.map(|stored| &stored.auth))?;
+        let is_same_machine = identity::is_same_machine(&flags.state_dir).await;
         let enrolled_as = match usable {
             // The claim stays with the ByoHost that it was made on. A free host that has another name may be a clone.
-            Some(stored) if has_claim || identity::is_same_machine(&flags.state_dir).await => {
-                Some(stored.user.host.clone())
-            }
+            Some(stored) if has_claim || is_same_machine == Some(true) => Some(stored.user.host.clone()),
             _ => takeover::host(&flags.state_dir),
         };
         let host = enrolled_as.filter(|_| flags.hostname.is_none()).map_or_else(|| flags.host_name(), Ok)?;
+        // With the original's key, a clone could become that host at any time.
+        let is_the_originals = |user: &HostUser| user.host != host && user.fingerprint == key.fingerprint();
+        if is_same_machine == Some(false) && usable.is_some_and(|stored| is_the_originals(&stored.user)) {
+            key = Key::replace(&flags.state_dir)?;
+        }
         let enrollment = Self { flags, key, host, delay: Delay::default() };
         let unusable = match stored {
             Ok(Some(stored)) if enrollment.is_for_us(&stored.user) => {
@@ -263,9 +269,11 @@ impl Enrollment {
     /// Renews the certificate in good time. Returns only when it has lapsed and there is no way to a new one.
     pub async fn renew(&self, current: &watch::Sender<Arc<Credentials>>) -> anyhow::Error {
         let (mut changes, mut backoff) = (current.subscribe(), RENEWAL_RETRY);
+        let mut not_before = Instant::now();
         loop {
             let credentials = changes.borrow_and_update().clone();
             let renewal = async {
+                sleep_until(not_before).await;
                 // The clock may be set, or the host suspended, while we wait.
                 while let Ok(left) = Duration::try_from(credentials.renew_at.duration_since(Timestamp::now())) {
                     sleep(left.min(Duration::from_secs(3600))).await;
@@ -274,7 +282,10 @@ impl Enrollment {
             };
             let renewed = tokio::select! {
                 renewed = renewal => renewed,
-                _ = changes.changed() => continue,
+                _ = changes.changed() => {
+                    not_before = Instant::now();
+                    continue;
+                }
             };
             let lapsed =
                 || format!("this host's certificate, good until {}, is no longer accepted", credentials.expires);
@@ -282,6 +293,8 @@ impl Enrollment {
                 (Ok(renewed), _) => {
                     tracing::info!(expires = %renewed.expires, "renewed this host's certificate");
                     backoff.reset();
+                    not_before =
+                        Instant::now() + pause_after_renewal(renewed.renew_at, renewed.lifetime, Timestamp::now());
                     current.send_replace(Arc::new(renewed));
                 }
                 (Err(error), _) if handover::target(&self.flags.state_dir).is_some() => {
@@ -296,8 +309,25 @@ impl Enrollment {
                 }
                 (Err(error), _) => tracing::warn!("cannot renew this host's certificate: {error:#}"),
             }
-            // Also after a success: by a clock that is far ahead, each new certificate is due at once.
             backoff.wait().await;
         }
+    }
+}
+
+/// By a clock that is far ahead, each new certificate is due at once. Its age is then counted from its arrival.
+fn pause_after_renewal(renew_at: Timestamp, lifetime: Duration, now: Timestamp) -> Duration {
+    let left = Duration::try_from(renew_at.duration_since(now)).unwrap_or_default();
+    if left < lifetime / 4 { lifetime / 2 } else { Duration::ZERO }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_that_is_far_ahead_does_not_renew_again_and_again() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let pause = |now| pause_after_renewal(at(700), Duration::from_secs(1000), at(now)).as_secs();
+        assert_eq!([0, 400, 500, 5000].map(pause), [0, 0, 500, 500]);
     }
 }

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
+use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::unistd::{Group, User};
 use rustix::fs::XattrFlags;
 use serde::{Deserialize, Serialize};
 
+use super::paths::{is_private, pin, resolve};
 use super::{disk, mounts};
 
-/// The kernel's own limits.
-const MAX_LINKS: usize = 40;
+/// The kernel's own limit.
 const MAX_ATTRIBUTE_BYTES: usize = 64 * 1024;
 
 /// Who is to own a file, by name or number. What is left out stays as it is.
@@ -48,46 +49,25 @@ impl Owner {
 impl Attributes {
     /// Those of the regular file at `path`, or `None` if nothing is there.
     pub fn read(path: &Path) -> io::Result<Option<Self>> {
+        let Some(pinned) = disk::if_present(pin(path))? else { return Ok(None) };
+        let path = &*pinned;
         let Some(metadata) = disk::if_present(fs::symlink_metadata(path))? else { return Ok(None) };
         if !metadata.is_file() {
             return Err(io::Error::other("something other than a regular file is there; move it, or use another path"));
         }
         let mut names = vec![0; MAX_ATTRIBUTE_BYTES];
         // Not every file system has extended attributes.
-        let length = rustix::fs::listxattr(path, &mut names[..]).unwrap_or(0);
+        let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap_or(0);
         let mut value = vec![0; MAX_ATTRIBUTE_BYTES];
         let extended = String::from_utf8_lossy(&names[..length])
             .split_terminator('\0')
             .filter_map(|name| {
-                let length = rustix::fs::getxattr(path, name, &mut value[..]).ok()?;
+                let length = rustix::fs::lgetxattr(path, name, &mut value[..]).ok()?;
                 Some((name.to_owned(), value[..length].to_vec()))
             })
             .collect();
         Ok(Some(Self { mode: metadata.mode() & 0o7777, uid: metadata.uid(), gid: metadata.gid(), extended }))
     }
-}
-
-/// The path that a write to `path` reaches once symbolic links are followed, whether or not it exists.
-pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    fn follow(mut resolved: PathBuf, path: &Path, links: &mut usize) -> io::Result<PathBuf> {
-        for component in path.components() {
-            match component {
-                Component::CurDir => {}
-                Component::ParentDir => drop(resolved.pop()),
-                _ => resolved.push(component),
-            }
-            if let Ok(target) = fs::read_link(&resolved) {
-                *links += 1;
-                if *links > MAX_LINKS {
-                    return Err(nix::Error::ELOOP.into());
-                }
-                resolved.pop();
-                resolved = follow(resolved, &target, links)?;
-            }
-        }
-        Ok(resolved)
-    }
-    follow(PathBuf::from("/"), path, &mut 0)
 }
 
 /// Where [`put`] prepares a file. The name is fixed so that an undo finds what a crash left, and hidden so that the
@@ -96,12 +76,39 @@ pub(super) fn draft_of(path: &Path) -> PathBuf {
     path.with_file_name(".byoh-draft")
 }
 
+/// Opens the file at `path` for reading, and not what a symbolic link there leads to.
+pub(super) fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(&*pin(path)?)
+}
+
+/// Makes a directory with mode 0755, whatever the umask.
+pub fn create_directory(path: &Path) -> io::Result<()> {
+    let pinned = pin(path)?;
+    fs::create_dir(&*pinned)?;
+    open(path)?.set_permissions(Permissions::from_mode(0o755))?;
+    disk::sync_dir(disk::parent(&pinned))
+}
+
+/// Removes a file, a link, or a directory with all in it, if it is there. It follows no link inside.
+pub fn remove_all(path: &Path) -> io::Result<()> {
+    let remove = |pinned: &Path| match pinned.symlink_metadata()?.is_dir() {
+        true => fs::remove_dir_all(pinned),
+        false => fs::remove_file(pinned),
+    };
+    disk::if_present(pin(path).and_then(|pinned| remove(&pinned))).map(drop).map_err(disk::at(path))
+}
+
 /// Replaces the file at `path`: atomically, unless it is a mount point, has other names or belongs to the kernel.
 pub(super) fn put(path: &Path, content: impl Read, attributes: &Attributes, is_mount_point: bool) -> io::Result<()> {
-    let existing = disk::if_present(fs::symlink_metadata(path))?;
     let in_place = is_mount_point || path.starts_with("/proc") || path.starts_with("/sys");
-    if existing.is_some_and(|file| file.is_file() && (in_place || file.nlink() > 1)) {
-        return fill(&OpenOptions::new().write(true).truncate(true).open(path)?, content, attributes);
+    let pinned = pin(path)?;
+    let path = &*pinned;
+    let existing = disk::if_present(fs::symlink_metadata(path))?;
+    // Where others may write, another name could be a hard link that one of them has made to any file.
+    let keeps_other_names = is_private(disk::parent(path))?;
+    if existing.is_some_and(|file| file.is_file() && (in_place || (file.nlink() > 1 && keeps_other_names))) {
+        let file = OpenOptions::new().write(true).truncate(true).custom_flags(O_NOFOLLOW).open(path)?;
+        return fill(&file, content, attributes);
     }
     let draft = draft_of(path);
     disk::remove_file(&draft)?;
@@ -116,6 +123,8 @@ pub(super) fn put(path: &Path, content: impl Read, attributes: &Attributes, is_m
 
 /// Atomically replaces what is at `path` with a symbolic link.
 pub(super) fn put_link(path: &Path, target: &Path) -> io::Result<()> {
+    let pinned = pin(path)?;
+    let path = &*pinned;
     let draft = draft_of(path);
     disk::remove_file(&draft)?;
     std::os::unix::fs::symlink(target, &draft)?;
@@ -127,7 +136,8 @@ pub(super) fn put_link(path: &Path, target: &Path) -> io::Result<()> {
 pub fn edit_file(path: &Path, edit: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
     let path = resolve(path)?;
     let Some(attributes) = Attributes::read(&path)? else { return Ok(()) };
-    let old = fs::read(&path)?;
+    let mut old = Vec::new();
+    open(&path)?.read_to_end(&mut old)?;
     match edit(&old) {
         // A crash in an earlier edit may have left its draft.
         new if new == old && !draft_of(&path).exists() => Ok(()),

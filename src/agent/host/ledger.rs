@@ -1,9 +1,9 @@
 //! Writes files on the host, and remembers on disk how to take each write back.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{getegid, geteuid};
@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::files::{self, Attributes, Owner};
 use super::mounts::{self, Mount};
-use super::{StepFailure, disk};
+use super::{StepFailure, disk, paths};
 
 const UNDO_STEP: &str = "restoring files";
-const DIRECTORY_MODE: u32 = 0o755;
+/// In the state directory: the earlier content of files that could not be put back, each under its path and a time.
+pub const UNRESTORED: &str = "unrestored";
 
 /// The earlier state of every path that we changed. One writer at a time.
 #[derive(Clone, Debug)]
@@ -93,21 +94,53 @@ impl FileLedger {
         Ok(self.load()?.changes.into_iter().map(|change| change.path).collect())
     }
 
-    /// Puts back what was there before our first write to each path, then forgets it all. Safe to repeat.
-    pub fn undo(&self) -> Result<(), StepFailure> {
+    /// Puts back what was there before our first write to each path, then forgets it all. Safe to repeat. A file whose
+    /// path now leads elsewhere is saved in `state_dir` instead.
+    pub fn undo(&self, state_dir: &Path) -> Result<(), StepFailure> {
+        let table = mounts::table().map_err(|error| StepFailure::new(UNDO_STEP, error))?;
+        self.settle(|change| match change.leads_elsewhere(&table)? {
+            true => self.save_original(change, state_dir),
+            false => self.restore(change),
+        })
+    }
+
+    /// Leaves our files in place and forgets them. What they replaced is saved in `state_dir`.
+    pub fn abandon(&self, state_dir: &Path) -> Result<(), StepFailure> {
+        self.settle(|change| self.save_original(change, state_dir))
+    }
+
+    fn settle(&self, settle_one: impl Fn(&Change) -> io::Result<()>) -> Result<(), StepFailure> {
         let failed = |error| StepFailure::new(UNDO_STEP, error);
-        let (record, table) = (self.load().map_err(failed)?, mounts::table().map_err(failed)?);
+        let changes = self.load().map_err(failed)?.changes;
         // One path that cannot be restored is no reason to leave the others.
-        let changes = record.changes.iter().rev();
-        let results: Vec<_> =
-            changes.map(|change| self.restore(change, &table).map_err(disk::at(&change.path))).collect();
+        let results: Vec<_> = changes.iter().rev().map(|it| settle_one(it).map_err(disk::at(&it.path))).collect();
         results.into_iter().collect::<io::Result<()>>().and_then(|()| disk::discard_dir(&self.dir)).map_err(failed)
+    }
+
+    fn save_original(&self, Change { path, earlier, .. }: &Change, state_dir: &Path) -> io::Result<()> {
+        match earlier {
+            OriginalFile::File { copy, .. } => {
+                let copy = self.open_copy(copy)?;
+                let saved = state_dir.join(UNRESTORED).join(path.strip_prefix("/").unwrap_or(path));
+                let saved = saved.with_added_extension(copy.metadata()?.mtime().to_string());
+                tracing::warn!("{} is not restored; its earlier content is in {}", path.display(), saved.display());
+                return disk::copy_private(&saved, copy);
+            }
+            OriginalFile::Link { target } => {
+                tracing::warn!("{} is not restored; it was a link to {}", path.display(), target.display());
+            }
+            OriginalFile::NoFile | OriginalFile::NoDirectory => tracing::warn!("{} is not removed", path.display()),
+        }
+        Ok(())
     }
 
     fn try_write(&self, step: &str, file: &FileWrite) -> io::Result<()> {
         let (uid, gid) = file.owner.ids()?;
-        let path = files::resolve(&file.path)?;
+        let path = paths::resolve(&file.path)?;
         let current = Attributes::read(&path)?;
+        if let Some(current) = current.as_ref().filter(|_| file.append) {
+            refuse_planted_file(&path, current.uid, uid)?;
+        }
         let table = mounts::table()?;
         let mut record = self.note(&path, &table)?;
         let append = format!("{step} {}", path.display());
@@ -135,7 +168,7 @@ impl FileLedger {
 
     /// Records `path` itself, even if it is a link. Returns where it really is, and whether it is a mount point.
     fn prepare(&self, path: &Path) -> io::Result<(PathBuf, bool)> {
-        let path = files::resolve(disk::parent(path))?.join(path.file_name().unwrap_or_default());
+        let path = paths::resolve(disk::parent(path))?.join(path.file_name().unwrap_or_default());
         let table = mounts::table()?;
         self.commit(&self.note(&path, &table)?, &path)?;
         let is_mount_point = mounts::holding(&table, &path) == path;
@@ -170,30 +203,21 @@ impl FileLedger {
     /// Stores the record, and only then makes the missing directories of `path`.
     fn commit(&self, record: &Record, path: &Path) -> io::Result<()> {
         disk::write_record(&self.record_path(), record).map_err(disk::at(&self.dir))?;
-        for directory in missing_directories(path) {
-            fs::create_dir(directory).map_err(disk::at(directory))?;
-            fs::set_permissions(directory, Permissions::from_mode(DIRECTORY_MODE))?;
-            disk::sync_dir(disk::parent(directory))?;
-        }
-        Ok(())
+        missing_directories(path).into_iter().try_for_each(|it| files::create_directory(it).map_err(disk::at(it)))
     }
 
-    fn restore(&self, Change { path, mount_point, earlier }: &Change, table: &[Mount]) -> io::Result<()> {
-        let directory = disk::parent(path);
-        if mounts::holding(table, path) != mount_point || files::resolve(directory)? != directory {
-            tracing::warn!(path = %path.display(), "not restored: a mount or a link now leads this path elsewhere");
-            return Ok(());
-        }
+    fn restore(&self, Change { path, mount_point, earlier }: &Change) -> io::Result<()> {
+        let create_directories = || missing_directories(path).into_iter().try_for_each(files::create_directory);
         let removed = match earlier {
             OriginalFile::File { copy, attributes } => {
-                fs::create_dir_all(directory)?;
+                create_directories()?;
                 return files::put(path, self.open_copy(copy)?, attributes, mount_point == path);
             }
-            OriginalFile::Link { target } => {
-                return fs::create_dir_all(directory).and_then(|()| files::put_link(path, target));
-            }
-            OriginalFile::NoFile => disk::remove_file(&files::draft_of(path)).and_then(|()| disk::remove_file(path)),
-            OriginalFile::NoDirectory => fs::remove_dir(path).and_then(|()| disk::sync_dir(directory)),
+            OriginalFile::Link { target } => return create_directories().and_then(|()| files::put_link(path, target)),
+            OriginalFile::NoFile => paths::pin(path)
+                .and_then(|path| disk::remove_file(&files::draft_of(&path)).and_then(|()| disk::remove_file(&path))),
+            OriginalFile::NoDirectory => paths::pin(path)
+                .and_then(|path| fs::remove_dir(&*path).and_then(|()| disk::sync_dir(disk::parent(&path)))),
         };
         removed.or_else(|error| match error.kind() {
             // Gone already, or what is there now is someone else's.
@@ -205,7 +229,7 @@ impl FileLedger {
     }
 
     fn keep_copy(&self, path: &Path, name: String) -> io::Result<String> {
-        disk::copy_private(&self.dir.join(&name), File::open(path)?).map_err(disk::at(&self.dir))?;
+        disk::copy_private(&self.dir.join(&name), files::open(path)?).map_err(disk::at(&self.dir))?;
         Ok(name)
     }
 
@@ -221,6 +245,26 @@ impl FileLedger {
     fn record_path(&self) -> PathBuf {
         self.dir.join("ledger.json")
     }
+}
+
+impl Change {
+    /// Whether a mount or a link has come or gone, so that the path no longer means the file that we changed.
+    fn leads_elsewhere(&self, table: &[Mount]) -> io::Result<bool> {
+        let directory = disk::parent(&self.path);
+        match paths::resolve(directory) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(true),
+            resolved => Ok(resolved? != directory || mounts::holding(table, &self.path) != self.mount_point),
+        }
+    }
+}
+
+/// As `fs.protected_regular` does. Anyone can put a file in /tmp, and its lines would become part of ours.
+fn refuse_planted_file(path: &Path, owner: u32, wanted_owner: Option<u32>) -> io::Result<()> {
+    let is_shared = disk::parent(path).metadata()?.mode() & 0o002 != 0;
+    if is_shared && !paths::is_trusted(owner) && Some(owner) != wanted_owner {
+        return Err(io::Error::other(format!("user {owner} has put a file there; remove it, or use another path")));
+    }
+    Ok(())
 }
 
 /// Outermost first.

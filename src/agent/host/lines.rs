@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{Gid, Uid, getegid, geteuid, setfsgid, setfsuid};
 use serde::{Deserialize, Serialize};
 
-use super::disk;
 use super::files::{self, Attributes};
+use super::{disk, paths};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -95,7 +95,7 @@ impl AddedLine {
     }
 
     fn edit(&self, change: impl FnOnce(&Path, Option<Vec<u8>>) -> io::Result<()> + Send) -> io::Result<()> {
-        let edit = || change(&files::resolve(&self.path)?, read(&self.path)?);
+        let edit = || change(&paths::resolve(&self.path)?, read(&self.path)?);
         self.actor.does(edit).map_err(disk::at(&self.path))
     }
 

@@ -56,7 +56,12 @@ impl Runner {
         Self { dir, reset_timeout: DEFAULT_RESET_TIMEOUT, proxy_bypass: ProxyBypass::default() }
     }
 
-    /// Sets how long `kubeadm reset` may take.
+    /// The directory that `new` was given.
+    pub fn state_dir(&self) -> &Path {
+        disk::parent(&self.dir)
+    }
+
+    /// Sets how long `kubeadm reset`, or what takes its place, may take.
     pub fn with_reset_timeout(self, reset_timeout: Duration) -> Self {
         Self { reset_timeout, ..self }
     }

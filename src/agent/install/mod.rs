@@ -96,7 +96,7 @@ impl<'a> Installation<'a> {
         if !earlier.containerd.was_running {
             systemd::stop(self, containerd::UNIT).await?;
         }
-        self.files.undo()?;
+        self.files.undo(self.runner.state_dir())?;
         swap::restore_fstab()?;
         systemd::reload(self).await?;
         kernel::restore(&earlier.sysctls)?;
@@ -110,6 +110,11 @@ impl<'a> Installation<'a> {
         earlier.remove_new_directories();
         // The record goes before the rest of the claim's directory, so no crash leaves half of it.
         disk::discard_dir(&self.dir).map_err(|error| StepFailure::new("forgetting the installation", error))
+    }
+
+    /// Leaves the installation in place, and saves the files that it has replaced.
+    pub fn abandon(&self) -> Result<(), StepFailure> {
+        self.files.abandon(self.runner.state_dir())
     }
 
     /// Where the binaries were put, if any were.

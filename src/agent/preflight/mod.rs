@@ -19,7 +19,7 @@ use tokio::net::TcpSocket;
 
 use super::{
     flags::Flags,
-    host::{Facts, NodeNetwork, node},
+    host::{Facts, NodeNetwork, UNRESTORED, node},
 };
 use crate::api::preflight::{
     CONTROL_PLANE_PORTS, KUBELET_PORT, KUBERNETES_TOOLS, LEAST_FREE_GIB, NFT, PreflightFacts, TOOLS,
@@ -64,6 +64,8 @@ impl PreflightCollector {
                 write_fault(&flags.state_dir).map(|it| format!("{state_dir}: {it}")).unwrap_or_default();
             preflight_facts.reboot_required =
                 node::RebootRequired::new(&flags.state_dir).leftovers().into_iter().collect();
+            let unrestored = Some(flags.state_dir.join(UNRESTORED)).filter(|directory| directory.exists());
+            preflight_facts.unrestored_files = unrestored.map(|it| it.display().to_string()).unwrap_or_default();
             preflight_facts.etcd_data = Path::new("/var/lib/etcd/member").exists();
             preflight_facts.swap = fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1);
             let directories = DATA_DIRECTORIES.into_iter().chain([flags.download_path.as_str()]);

@@ -57,6 +57,11 @@ impl AgentProtocol for GoAgent {
         says(host, NODE_BOOTSTRAPPED)
     }
 
+    /// This agent reports nothing until it has finished, so silence is all the evidence there is.
+    fn awaits_bootstrap(&self, host: &ByoHost, _: &str) -> bool {
+        !says(host, NODE_BOOTSTRAPPED)
+    }
+
     fn has_released(&self, host: &ByoHost, claim_id: &str) -> bool {
         host.spec.claim.as_ref().is_some_and(|claim| claim.holder.id == claim_id) && super::has_released(host)
     }

@@ -3,21 +3,23 @@
 use std::fmt::Debug;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Resource, api::ListParams};
 use serde::de::DeserializeOwned;
 
-use super::{Finding, Level, upgrade};
+use super::{Finding, Level, templates, upgrade};
 use crate::{
     api::{
         Object,
         cluster::ByoCluster,
-        condition::{Condition, PAUSED, READY},
+        condition::{Condition, Conditions, HOST_READY, MATCHES_TEMPLATE, PAUSED, READY},
         core::Machine,
         host::ByoHost,
         identity,
         machine::ByoMachine,
         names,
         preflight::Minor,
+        reason::Reason,
     },
     client::{self, Diagnose},
     ctl::{
@@ -45,6 +47,12 @@ pub async fn check(session: &Session, kubernetes: Option<Minor>) -> Vec<Finding>
         scope = Some(&session.namespace);
         findings.push(Finding::of("Other namespaces", Err(error)));
     }
+    if let Some(namespace) = scope
+        && let Ok(None) = Api::<Namespace>::all(session.client.clone()).get_opt(namespace).await
+    {
+        let missing = Level::Problem.says("there is no such namespace, so nothing in it was checked");
+        return vec![Finding::of(format!("Namespace {namespace}"), Ok(missing.next("kubectl get namespaces")))];
+    }
     let now = Timestamp::now();
     findings.extend(survey("ByoHost", session.api_in(scope), |it| host(it, now)).await);
     findings.extend(survey("ByoMachine", session.api_in(scope), |it| byo_machine(it, now)).await);
@@ -53,6 +61,7 @@ pub async fn check(session: &Session, kubernetes: Option<Minor>) -> Vec<Finding>
         // Only stuck deletions of Machines are reported, so there is no `ok` finding for them.
         let deletions = survey("Machine", session.dynamic_api(scope, &version), |it| machine(it, now)).await;
         findings.extend(deletions.into_iter().filter(|finding| finding.level != Level::Ok));
+        findings.extend(templates::check(session, scope, version).await);
     }
     match approve::applicants(session, scope).await {
         Ok(applicants) => findings.extend(applicants.iter().filter_map(|it| request(it, now))),
@@ -84,6 +93,10 @@ where
     std::iter::once(Finding::of(format!("{kind}s"), Ok(count))).chain(findings).collect()
 }
 
+fn level_of(condition: &Condition) -> Level {
+    if hosts::is_fault(condition) { Level::Problem } else { Level::Note }
+}
+
 fn readiness(object: &impl Object, conditions: &[Condition], now: Timestamp) -> Option<Finding> {
     let find = |r#type| conditions.iter().find(|condition| condition.r#type == r#type);
     if object.has_paused_annotation() || find(PAUSED).is_some_and(Condition::is_true) {
@@ -94,9 +107,9 @@ fn readiness(object: &impl Object, conditions: &[Condition], now: Timestamp) -> 
         let why = "the manager has not reported on it. Is it down, or limited by --namespace or --watch-filter?";
         return overlooked.then(|| Level::Problem.says(why));
     };
-    let level = if hosts::is_fault(ready) { Level::Problem } else { Level::Note };
     let since = age(Some(&ready.last_transition_time), now);
-    (!ready.is_true()).then(|| level.says(format!("not ready for {since} ({}): {}", ready.reason, ready.message)))
+    (!ready.is_true())
+        .then(|| level_of(ready).says(format!("not ready for {since} ({}): {}", ready.reason, ready.message)))
 }
 
 fn host(host: &ByoHost, now: Timestamp) -> Option<Finding> {
@@ -111,7 +124,17 @@ fn byo_machine(machine: &ByoMachine, now: Timestamp) -> Option<Finding> {
         Some(pick) => format!("byohctl host describe {} -n {}", pick.host, machine.ns()),
         None => format!("kubectl describe byomachine {} -n {}", machine.name(), machine.ns()),
     };
-    let finding = readiness(machine, &machine.status.conditions, now)?;
+    // Ready stays True for as long as the node runs.
+    let mut others = [HOST_READY, MATCHES_TEMPLATE].into_iter().filter_map(|r#type| machine.condition(r#type));
+    let other =
+        others.find(|it| it.is_false() && (it.r#type == MATCHES_TEMPLATE || it.reason == Reason::HostMissing.as_str()));
+    let about = |it: &Condition| level_of(it).says(format!("{}: {}", it.reason, it.message));
+    let finding = match (readiness(machine, &machine.status.conditions, now), other.map(about)) {
+        (Some(ready), Some(other)) if other.level == Level::Problem => {
+            Level::Problem.says(format!("{}\n{}", ready.message, other.message))
+        }
+        (ready, other) => ready.or(other)?,
+    };
     Some(if finding.level == Level::Problem { finding.next(next) } else { finding })
 }
 

@@ -6,6 +6,7 @@ mod installation;
 mod legacy;
 mod moves;
 mod rehearsal;
+mod templates;
 mod upgrade;
 
 use std::time::Duration;

@@ -3,6 +3,7 @@
 //! Both delete a host's Machine and leave the rest to Cluster API, the manager and the agent. They keep no state, so
 //! running one again picks up wherever the cluster is.
 
+mod heartbeats;
 pub mod progress;
 mod quorum;
 
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
+use heartbeats::Heartbeats;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use progress::DrainProgress;
 use serde_json::json;
@@ -19,7 +21,7 @@ use super::{
     failure::{self, Exit, Request},
     holding::{ClaimHolders, Core, HostHolders, check_adopted},
     hosts::{self, Found},
-    output::{indented, warn},
+    output::{indented, remark, warn},
     session::{self, Session},
     wait::{self, StatusLine},
 };
@@ -52,7 +54,13 @@ impl Target {
 pub async fn run(session: &Session, args: &DrainArgs, goal: Goal) -> Result<()> {
     let found = hosts::find(session, &args.hosts).await?;
     let core = Core::discover(session).await?;
-    let (targets, confirmed) = plan(core, found, args.force, goal).await?;
+    let mut heartbeats = Heartbeats::default();
+    let (targets, confirmed) = plan(core, found, args.force, goal, &mut heartbeats).await?;
+    if args.dry_run {
+        confirmed.iter().for_each(remark);
+        let unchanged = targets.into_iter().map(|target| Ok((target.found, "unchanged (dry run)".into())));
+        return hosts::report(session, &args.hosts, unchanged.collect());
+    }
     session.confirm(&confirmed)?;
 
     // All are cordoned first, so that no Machine's replacement lands on another of them. No claim follows a cordon,
@@ -61,7 +69,8 @@ pub async fn run(session: &Session, args: &DrainArgs, goal: Goal) -> Result<()> 
     for target in targets {
         cordoned.push(hosts::set_cordon(session, &target.found.host, true).await?);
     }
-    let (targets, mut consequences) = plan(core, cordoned, args.force, goal).await.context(ONLY_CORDONED)?;
+    let (targets, mut consequences) =
+        plan(core, cordoned, args.force, goal, &mut heartbeats).await.context(ONLY_CORDONED)?;
     consequences.retain(|consequence| !confirmed.contains(consequence));
     session.confirm(&consequences).context(ONLY_CORDONED)?;
 
@@ -84,7 +93,13 @@ pub async fn run(session: &Session, args: &DrainArgs, goal: Goal) -> Result<()> 
 }
 
 /// Who holds each host and what is about to be destroyed, or a refusal of the whole command.
-async fn plan(core: Core<'_>, found: Vec<Found>, force: bool, goal: Goal) -> Result<(Vec<Target>, Vec<String>)> {
+async fn plan(
+    core: Core<'_>,
+    found: Vec<Found>,
+    force: bool,
+    goal: Goal,
+    heartbeats: &mut Heartbeats,
+) -> Result<(Vec<Target>, Vec<String>)> {
     let (mut targets, mut consequences, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
     for found in found {
         let title = hosts::title(core.session, &found.host);
@@ -95,7 +110,7 @@ async fn plan(core: Core<'_>, found: Vec<Found>, force: bool, goal: Goal) -> Res
         }
         targets.push(Target { found, holding: holdings.claim });
     }
-    for quorum_risk in hazards(core, &targets).await? {
+    for quorum_risk in hazards(core, &targets, heartbeats).await? {
         if force {
             consequences.push(format!("warning: {quorum_risk}."));
         } else {
@@ -118,7 +133,10 @@ fn decide(host: &ByoHost, holdings: &HostHolders, force: bool, goal: Goal) -> Re
             let pods = if force { "without evicting its pods" } else { "after evicting its pods" };
             let (name, cluster) = (machine.name(), &machine.spec.cluster_name);
             consequences
-                .push(format!("{role} Machine {name} of cluster {cluster} will be deleted {pods}, and the host reset"));
+                .push(format!(
+                "its node will be wiped, unlike with `kubectl drain`: {role} Machine {name} of cluster {cluster} will be \
+                 deleted {pods}, and the host reset"
+            ));
         }
         Some((Some(byo_machine), None)) if !byo_machine.is_deleting() => {
             return Err(format!(
@@ -144,7 +162,7 @@ fn decide(host: &ByoHost, holdings: &HostHolders, force: bool, goal: Goal) -> Re
     Ok(consequences)
 }
 
-async fn hazards(core: Core<'_>, targets: &[Target]) -> Result<Vec<String>> {
+async fn hazards(core: Core<'_>, targets: &[Target], heartbeats: &mut Heartbeats) -> Result<Vec<String>> {
     let mut leaving: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for machine in targets.iter().filter_map(Target::machine).filter(|it| it.is_control_plane() && !it.is_deleting()) {
         leaving.entry((machine.ns(), &machine.spec.cluster_name)).or_default().push(machine.name());
@@ -154,7 +172,13 @@ async fn hazards(core: Core<'_>, targets: &[Target]) -> Result<Vec<String>> {
         let listed = session::list(&core.machines(namespace), ListParams::default().labels(names::CONTROL_PLANE)).await;
         let mut control_plane = listed.to("list control-plane Machines")?;
         control_plane.retain(|machine| machine.spec.cluster_name == *cluster);
-        hazards.extend(quorum::quorum_risk(&control_plane, &leaving).map(|cost| format!("cluster {cluster} {cost}")));
+        // The conditions alone may be enough to refuse, which spares the wait.
+        let mut risk = quorum::quorum_risk(&control_plane, &leaving, &[]);
+        if risk.is_none() {
+            risk =
+                quorum::quorum_risk(&control_plane, &leaving, &heartbeats.silent(core.session, &control_plane).await);
+        }
+        hazards.extend(risk.map(|cost| format!("cluster {cluster} {cost}")));
     }
     Ok(hazards)
 }

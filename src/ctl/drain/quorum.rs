@@ -2,16 +2,17 @@
 
 use crate::api::{Object, condition::ConditionStatus, core::Machine};
 
-/// The Machine conditions that show a member's health, best first. etcd may be on these hosts even if no controller
-/// reports on it, and v1beta1 has no NodeReady.
-const HEALTH_CONDITIONS: [&str; 3] = ["EtcdMemberHealthy", "NodeReady", "NodeHealthy"];
+/// The Machine conditions that show a member's health. Each can be outdated, so all that are reported must be True.
+/// etcd may be on these hosts even if no controller reports on it, and v1beta1 has no NodeReady.
+const HEALTH_CONDITIONS: [&str; 4] = ["EtcdMemberHealthy", "EtcdPodHealthy", "NodeReady", "NodeHealthy"];
 
 /// What deleting the Machines named in `leaving` would cost, given all control-plane Machines of their cluster.
+/// The hosts of those in `silent` send no heartbeat.
 ///
 /// KubeadmControlPlane takes members out of etcd one at a time, and meanwhile counts every other Machine that is being
 /// deleted as an unhealthy member. If that leaves no majority it waits for ever, and a deletion cannot be taken back.
 /// So after each removal the healthy members that stay must still be a quorum.
-pub fn quorum_risk(control_plane: &[Machine], leaving: &[&str]) -> Option<String> {
+pub fn quorum_risk(control_plane: &[Machine], leaving: &[&str], silent: &[&str]) -> Option<String> {
     let is_leaving = |machine: &Machine| leaving.contains(&machine.name());
     // A providerID is in the spec, so it outlasts a move. A Machine without one has not joined.
     let members: Vec<_> = control_plane.iter().filter(|machine| !machine.spec.provider_id.is_empty()).collect();
@@ -22,10 +23,12 @@ pub fn quorum_risk(control_plane: &[Machine], leaving: &[&str]) -> Option<String
         return None;
     }
     let is_reported = |sign: &&str| members.iter().flat_map(|it| &it.status.conditions).any(|it| it.r#type == *sign);
-    let sign = HEALTH_CONDITIONS.into_iter().find(is_reported).unwrap_or_default();
+    let signs: Vec<_> = HEALTH_CONDITIONS.into_iter().filter(is_reported).collect();
     let is_healthy = |member: &Machine| {
-        !member.is_deleting()
-            && member.status.conditions.iter().any(|it| it.r#type == sign && it.status == ConditionStatus::True)
+        let is_true = |sign: &&str| {
+            member.status.conditions.iter().any(|it| it.r#type == *sign && it.status == ConditionStatus::True)
+        };
+        !member.is_deleting() && !silent.contains(&member.name()) && !signs.is_empty() && signs.iter().all(is_true)
     };
     let healthy = members.iter().filter(|member| is_healthy(member)).count();
     let staying = members.iter().filter(|member| is_healthy(member) && !is_leaving(member)).count();
@@ -40,6 +43,7 @@ pub fn quorum_risk(control_plane: &[Machine], leaving: &[&str]) -> Option<String
     let states = members.iter().map(|member| {
         let state = match (member.is_deleting(), is_healthy(member), is_leaving(member)) {
             (true, ..) => "is being deleted",
+            _ if silent.contains(&member.name()) => "sends no heartbeat",
             (_, false, _) => "is not healthy",
             (.., true) => "would be removed",
             _ => "stays",
@@ -56,13 +60,13 @@ mod tests {
     use super::*;
     use crate::ctl::test_fixtures::*;
 
-    /// A letter for each Machine: healthy, unhealthy, being deleted, or waiting for a host. Capitals are to go.
+    /// A letter for each Machine: healthy, unhealthy, silent, being deleted, or waiting for a host. Capitals are to go.
     fn judge(letters: &str, sign: &str) -> String {
         let make = |(number, letter): (usize, char)| {
             let letter = letter.to_ascii_lowercase();
-            let status = if matches!(letter, 'h' | 'd') { "True" } else { "Unknown" };
-            let worse_signs = HEALTH_CONDITIONS.into_iter().skip_while(|it| *it != sign).skip(1);
-            let conditions = worse_signs.map(|it| condition(it, "True", "")).chain([condition(sign, status, "")]);
+            let status = if matches!(letter, 'h' | 'd' | 's') { "True" } else { "Unknown" };
+            let other_signs = HEALTH_CONDITIONS.into_iter().filter(|it| *it != sign);
+            let conditions = other_signs.map(|it| condition(it, "True", "")).chain([condition(sign, status, "")]);
             let object = json!({
                 "metadata": if letter == 'd' { deleted() } else { json!({}) },
                 "spec": {"providerID": if letter == 'w' { "" } else { "byoh://node/abcdef" }},
@@ -71,8 +75,15 @@ mod tests {
             machine(&number.to_string(), object)
         };
         let machines: Vec<_> = letters.chars().enumerate().map(make).collect();
-        let leaving = machines.iter().zip(letters.chars()).filter(|(_, letter)| letter.is_uppercase());
-        quorum_risk(&machines, &leaving.map(|(machine, _)| machine.name()).collect::<Vec<_>>()).unwrap_or("safe".into())
+        let with = |wanted: fn(char) -> bool| -> Vec<_> {
+            machines
+                .iter()
+                .zip(letters.chars())
+                .filter(|(_, it)| wanted(*it))
+                .map(|(machine, _)| machine.name())
+                .collect()
+        };
+        quorum_risk(&machines, &with(char::is_uppercase), &with(|letter| letter == 's')).unwrap_or("safe".into())
     }
 
     #[test]
@@ -80,7 +91,7 @@ mod tests {
         let cases = [
             ("safe", &["Hh", "Hhh", "Uhh", "Hhw", "Wh", "Wuu", "HHhhh", "UUhhh", "Hdhhh", "Huhhh"][..]),
             ("no control plane", &["H", "U", "W", "Hw", "Hd", "HH", "HHH"]),
-            ("would lose", &["Hhu", "Hhd", "HHh", "HUh", "HHHhh", "Hhhuu", "HHhhu"]),
+            ("would lose", &["Hhu", "Hhs", "Hhd", "HHh", "HUh", "HHHhh", "Hhhuu", "HHhhu"]),
             ("has no etcd quorum", &["Uh", "Hu", "Uuh", "Huu"]),
         ];
         for (expected, clusters) in cases {

@@ -45,7 +45,7 @@ pub struct HandoverArgs {
     pub target: TargetArgs,
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct Choice {
     /// The clusters' names
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = cluster_name, conflicts_with = "selector")]

@@ -17,6 +17,7 @@ use crate::{
     api::{
         Object,
         core::{self, Cluster},
+        names,
     },
     client::Diagnose,
     ctl::{
@@ -37,21 +38,47 @@ pub fn refuse_if_any(what: &str, mut objections: Vec<String>) -> Result<()> {
 }
 
 /// A copy has no status and no deletionTimestamp, so a provisioning or a deletion in progress could not be resumed.
+pub fn why_unsettled(item: &Item) -> Option<String> {
+    if item.object.is_deleting() {
+        Some(format!("{item} is being deleted. Wait until it is gone; `byohctl doctor` says what it waits for"))
+    } else if item.is_cluster() && !item.parse().as_ref().is_some_and(Cluster::is_up) {
+        Some(format!("{item} has no control plane yet. Wait for it; `byohctl doctor` says what it waits for"))
+    } else if item.is(core::GROUP, "Machine") && item.text("/status/nodeRef/name").is_none() {
+        Some(format!("{item} has no Node yet. Wait for it, or scale down if no host is free"))
+    } else if item.kind() == "ByoMachine" && item.text("/spec/pick/hostNamespace").is_some() {
+        Some(format!("v0.5.0 gave {item} a host of another namespace, which cannot follow. Replace its Machine"))
+    } else {
+        None
+    }
+}
+
 pub fn unsettled(plan: &Plan) -> Vec<String> {
-    let objection = |item: &Item| {
-        if item.object.is_deleting() {
-            Some(format!("{item} is being deleted. Wait until it is gone; `byohctl doctor` says what it waits for"))
-        } else if item.is_cluster() && !item.parse().as_ref().is_some_and(Cluster::is_up) {
-            Some(format!("{item} has no control plane yet. Wait for it; `byohctl doctor` says what it waits for"))
-        } else if item.is(core::GROUP, "Machine") && item.text("/status/nodeRef/name").is_none() {
-            Some(format!("{item} has no Node yet. Wait for it, or scale down if no host is free"))
-        } else if item.kind() == "ByoMachine" && item.text("/spec/pick/hostNamespace").is_some() {
-            Some(format!("v0.5.0 gave {item} a host of another namespace, which cannot follow. Replace its Machine"))
-        } else {
-            None
-        }
+    plan.iter().filter_map(|(item, _)| why_unsettled(item)).collect()
+}
+
+/// A control plane that runs in the management cluster has its data there, in no object that a move could copy.
+pub fn hosted_control_planes(plan: &Plan) -> Vec<String> {
+    let items = || plan.iter().map(|(item, _)| item);
+    let objection = |cluster: &Item| {
+        let (kind, name) =
+            cluster.text("/spec/controlPlaneRef/kind").zip(cluster.text("/spec/controlPlaneRef/name"))?;
+        let has_machine = items().any(|item| {
+            item.is(core::GROUP, "Machine")
+                && item.object.label(names::CONTROL_PLANE).is_some()
+                && item.text("/spec/clusterName").is_none_or(|of| of == cluster.name())
+        });
+        let is_external = items().any(|item| {
+            (item.kind(), item.name()) == (kind, name)
+                && item.object.data["status"]["externalManagedControlPlane"] == true
+        });
+        (is_external || !has_machine).then(|| {
+            format!(
+                "{cluster} has a hosted control plane, {kind} {name}, whose data cannot be copied and would be deleted \
+                 with it. Use that provider's own procedure"
+            )
+        })
     };
-    plan.iter().filter_map(|(item, _)| objection(item)).collect()
+    items().filter(|item| item.is_cluster()).filter_map(objection).collect()
 }
 
 /// The target must have no Cluster of these names, and no other object of these names that differs.

@@ -9,6 +9,10 @@ use serde_json::{Value, json};
 
 use crate::api::{Object, core, names};
 
+/// clusterctl moves what has this label, on the object or on its CustomResourceDefinition.
+pub const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
+/// Likewise, with all that it owns.
+pub const MOVE_HIERARCHY: &str = "clusterctl.cluster.x-k8s.io/move-hierarchy";
 const ADDONS: &str = "addons.cluster.x-k8s.io";
 
 #[derive(Clone, Debug)]
@@ -20,6 +24,9 @@ pub struct Kind {
     pub served: Vec<String>,
     /// Whether its status is a subresource, which a create ignores.
     pub has_status: bool,
+    pub is_namespaced: bool,
+    /// Whether its CustomResourceDefinition tells clusterctl to move every object of it.
+    pub has_move_label: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -85,6 +92,13 @@ impl Item {
     /// Whether clusters that do not exist yet may use it too.
     pub fn is_library(&self) -> bool {
         self.is(core::GROUP, "ClusterClass") || self.is(ADDONS, "ClusterResourceSet")
+    }
+
+    /// Whether clusterctl would move it whatever it belongs to. Our own kinds have that label for the sake of a
+    /// clusterctl that cannot tell which of them a cluster needs.
+    pub fn has_move_label(&self) -> bool {
+        let by_kind = self.kind.has_move_label && !self.is(names::GROUP, "K8sInstallerConfigTemplate");
+        !self.is_host() && (by_kind || [MOVE, MOVE_HIERARCHY].iter().any(|label| self.object.label(label).is_some()))
     }
 
     pub fn is_built_in(&self) -> bool {

@@ -16,7 +16,7 @@ use kube::{
 use serde::Deserialize;
 
 use super::{
-    item::{Item, Kind},
+    item::{Item, Kind, MOVE, MOVE_HIERARCHY},
     references,
 };
 use crate::{
@@ -80,11 +80,13 @@ impl Definition {
         let is_moved = is_of_cluster_api || labels.contains_key(PROVIDER) || labels.contains_key(CLUSTERCTL);
         let stored = spec.versions.iter().filter(|version| version.served).max_by_key(|version| version.storage)?;
         let name = GroupVersionKind::gvk(&spec.group, &stored.name, &spec.names.kind);
-        (is_moved && spec.scope == "Namespaced" && spec.group != CLUSTERCTL).then(|| Kind {
+        (is_moved && spec.group != CLUSTERCTL).then(|| Kind {
             resource: ApiResource::from_gvk_with_plural(&name, &spec.names.plural),
             provider: labels.get(PROVIDER).cloned(),
             served: spec.versions.iter().filter(|it| it.served).map(|it| it.name.clone()).collect(),
             has_status: stored.subresources.get("status").is_some(),
+            is_namespaced: spec.scope == "Namespaced",
+            has_move_label: labels.contains_key(MOVE) || labels.contains_key(MOVE_HIERARCHY),
         })
     }
 }
@@ -126,6 +128,8 @@ impl<'a> ManagementCluster<'a> {
             provider: None,
             served: vec!["v1".into()],
             has_status: false,
+            is_namespaced: true,
+            has_move_label: false,
         });
         let kinds = list.items.into_iter().filter_map(Definition::kind).chain(built_in).map(Rc::new).collect();
         let management_cluster = Self { session, role, kinds };
@@ -154,11 +158,16 @@ impl<'a> ManagementCluster<'a> {
     }
 
     pub fn api_for(&self, item: &Item) -> Api<DynamicObject> {
-        self.session.dynamic_api(Some(item.object.ns()), &item.kind.resource)
+        self.session.dynamic_api(item.object.metadata.namespace.as_deref(), &item.kind.resource)
     }
 
     async fn list(&self, kind: &Rc<Kind>, namespace: &str, params: ListParams) -> Result<Vec<Item>> {
-        let objects = session::list(&self.session.dynamic_api(Some(namespace), &kind.resource), params).await;
+        let api = self.session.dynamic_api(Some(namespace).filter(|_| kind.is_namespaced), &kind.resource);
+        let objects = session::list(&api, params).await;
+        // Someone who administers only a namespace can move its clusters.
+        if !kind.is_namespaced && objects.as_ref().is_err_and(|error| error.code() == Some(403)) {
+            return Ok(Vec::new());
+        }
         let objects = objects.to(format!("list {} in the {}", kind.resource.plural, self.role))?;
         Ok(objects.into_iter().map(|object| Item::new(kind, object)).collect())
     }
@@ -169,10 +178,11 @@ impl<'a> ManagementCluster<'a> {
         self.list(kind, self.namespace(), ListParams::default().labels(selector)).await
     }
 
-    /// Every object in the namespace and in these others.
+    /// Every object in the namespace, in these others, and in none.
     pub async fn inventory(&self, others: &[String]) -> Result<Vec<Item>> {
         let namespaces = [self.namespace()].into_iter().chain(others.iter().map(String::as_str));
         let lists = namespaces.flat_map(|namespace| self.kinds.iter().map(move |kind| (kind, namespace)));
+        let lists = lists.filter(|(kind, namespace)| kind.is_namespaced || *namespace == self.namespace());
         let lists = stream::iter(lists).map(|(kind, namespace)| self.list(kind, namespace, ListParams::default()));
         lists.buffered(AT_ONCE).try_concat().await
     }

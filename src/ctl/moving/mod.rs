@@ -4,6 +4,7 @@ pub mod args;
 pub mod backup;
 mod checks;
 mod choice;
+mod dependants;
 pub mod handover;
 mod item;
 mod management_cluster;
@@ -223,6 +224,8 @@ impl<'a> Move<'a> {
         }
         objections.extend(checks::conflicts(&survey.plan, &self.target.inventory(&survey.other_namespaces).await?));
         objections.extend(checks::unsettled(&survey.plan));
+        objections.extend(checks::hosted_control_planes(&survey.plan));
+        objections.extend(dependants::check(self.source, &survey.plan).await?);
         checks::refuse_if_any("nothing was moved", objections)
     }
 

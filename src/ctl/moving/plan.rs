@@ -62,8 +62,8 @@ impl<'a> Graph<'a> {
                 holder(item, items, |name| named(["ByoMachine", item.object.ns(), name]))
             } else if item.is_binding() {
                 cluster(item.text("/spec/clusterName").unwrap_or(item.name()))
-            } else if owners[index].is_empty() && !item.is_library() {
-                cluster_names(item).flat_map(cluster).collect()
+            } else if owners[index].iter().all(|owner| is_add_on(&items[*owner])) && !item.is_library() {
+                cluster_names(item).flat_map(cluster).chain(owners[index].iter().copied()).collect()
             } else {
                 owners[index].clone()
             };
@@ -90,14 +90,23 @@ impl<'a> Graph<'a> {
         let loose_dependants =
             |index: usize| self.dependants[index].iter().copied().filter(move |it| is_loose(&index) && is_loose(it));
 
-        let needed = closure(all().filter(|index| belongs(*index, true)).collect(), |index| {
-            let named = self.refers_to[index].iter().filter(|it| is_loose(it) || self.items[**it].is_inert());
-            named.chain(self.owners[index].iter().filter(|it| is_loose(it))).copied().chain(loose_dependants(index))
-        });
+        let is_labelled = |index: &usize| {
+            let item = &self.items[*index];
+            is_loose(index) && item.has_move_label() && ["", namespace].contains(&item.object.ns())
+        };
+
+        let needed = closure(
+            all().filter(|index| belongs(*index, true) || (is_labelled(index) && !clusters.is_empty())).collect(),
+            |index| {
+                let named = self.refers_to[index].iter().filter(|it| is_loose(it) || self.items[**it].is_inert());
+                named.chain(self.owners[index].iter().filter(|it| is_loose(it))).copied().chain(loose_dependants(index))
+            },
+        );
         let must_go = |index: usize| belongs(index, true) && !belongs(index, false) && !self.items[index].is_inert();
         let stays = |index: &usize| {
             let item = &self.items[*index];
-            let is_for_others = belongs(*index, false) || item.is_library() || item.object.ns() != namespace;
+            let is_for_others =
+                belongs(*index, false) || item.is_library() || is_labelled(index) || item.object.ns() != namespace;
             !needed.contains(index) || (is_for_others && !must_go(*index))
         };
         let kept = closure(all().filter(stays).collect(), |index| {
@@ -114,6 +123,11 @@ fn holder(host: &Item, items: &[Item], machines: impl Fn(&str) -> Vec<usize>) ->
     let Some(host) = host.parse::<ByoHost>() else { return Vec::new() };
     let named = host.spec.claim.iter().flat_map(|claim| machines(&claim.holder.byo_machine));
     named.filter(|index| items[*index].parse::<ByoMachine>().is_some_and(|it| it.claim_on(&host).is_some())).collect()
+}
+
+/// Such as a HelmChartProxy, which serves many clusters and owns an object for each of them.
+fn is_add_on(item: &Item) -> bool {
+    item.has_move_label() && item.owners().is_empty() && !item.is_cluster()
 }
 
 /// The clusters that an object with no owner says it is for.

@@ -97,7 +97,9 @@ impl ManagementCluster<'_> {
 
     /// Creates the other management cluster's objects here, owners first.
     pub async fn place(&self, items: &[Item], id: &str, on_difference: OnDifference) -> Result<()> {
-        for namespace in items.iter().map(|item| item.object.ns()).collect::<HashSet<_>>() {
+        for namespace in
+            items.iter().filter_map(|item| item.object.metadata.namespace.as_deref()).collect::<HashSet<_>>()
+        {
             ensure_namespace(self.session, namespace).await?;
         }
         let mut uids = HashMap::<&str, String>::new();

@@ -1,6 +1,7 @@
 //! The BootstrapKubeconfig controller: one bootstrap token per object, which is deleted with it.
 //!
-//! The token's id and its expiry follow from the object, so a lost status neither makes a second token nor renews one.
+//! The token's id and its expiry follow from the object, so a lost status neither makes a second token nor renews one,
+//! and a restore from a backup does not extend it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,19 +36,18 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let Some(object) = ctx.bootstrap_kubeconfigs.get(&key).filter(|object| ctx.manages(object)) else {
         return Ok(Action::AwaitChange);
     };
-    let now = Timestamp::now();
-    let created = object.metadata.creation_timestamp.as_ref().map_or(now, |created| created.0);
-    let expiry = created.saturating_add(object.spec.lifetime()).unwrap_or(created);
+    let (now, expiry) = (Timestamp::now(), object.expiry());
     let remaining = Duration::try_from(expiry.duration_since(now)).ok().filter(|_| !object.is_deleting());
     let token = TokenSecret::of(&ctx, &object);
 
     if remaining.is_none() && object.has_finalizer(TOKEN_FINALIZER) {
         token.revoke().await?;
     }
-    let object = ctx
-        .bootstrap_kubeconfigs
-        .update(&object, &with_finalizer(&object, TOKEN_FINALIZER, remaining.is_some()))
-        .await?;
+    let mut wanted = with_finalizer(&object, TOKEN_FINALIZER, remaining.is_some());
+    if !object.is_deleting() {
+        wanted.metadata.annotations.get_or_insert_default().insert(names::EXPIRES_AT.into(), expiry.to_string());
+    }
+    let object = ctx.bootstrap_kubeconfigs.update(&object, &wanted).await?;
     if object.is_deleting() {
         return Ok(Action::AwaitChange);
     }

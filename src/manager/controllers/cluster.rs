@@ -6,15 +6,16 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{context::Context, moved};
+use super::{context::Context, endpoint, moved};
 use crate::api::{
     Object,
-    cluster::{ByoCluster, DEFAULT_PORT, MAX_FAILURE_DOMAINS},
+    cluster::{ByoCluster, DEFAULT_PORT, Endpoint, MAX_FAILURE_DOMAINS},
     condition::{ConditionUpdate, Conditions, PAUSED, READY},
     core::{self, Cluster, CoreVersion},
     names::{self, CLUSTER_FINALIZER},
     reason::Reason,
 };
+use crate::artifacts;
 use crate::manager::runtime::{Action, ObjectKey, Result, with_finalizer};
 
 pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
@@ -28,7 +29,7 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let cluster = owner.as_ref().and_then(|owner| ctx.clusters.get(owner));
     let paused = byo_cluster.has_paused_annotation() || cluster.as_ref().is_some_and(Cluster::is_paused);
 
-    let moved = match &owner {
+    let mut held_back = match &owner {
         Some(owner) if !paused && !byo_cluster.is_deleting() && !byo_cluster.status.ready => {
             moved::check(&ctx, owner).await?
         }
@@ -45,8 +46,9 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
                 ctx.byo_clusters.update(&byo_cluster, &with_finalizer(&byo_cluster, CLUSTER_FINALIZER, false)).await?;
                 return Ok(Action::AwaitChange);
             };
-            let message =
-                format!("Waiting for the cluster's {count} ByoMachines to go. Deleting the Cluster removes them");
+            let message = format!(
+                "This object stays while the cluster has its {count} ByoMachines, which run on until the Cluster is deleted"
+            );
             Some(ConditionUpdate::mark_false(Reason::WaitingForMachines, message))
         }
         None => Some(ConditionUpdate::mark_false(
@@ -59,14 +61,17 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
                 endpoint.port = DEFAULT_PORT;
             }
             byo_cluster = ctx.byo_clusters.update(&byo_cluster, &wanted).await?;
-            Some(moved.clone().unwrap_or_else(|| readiness(&byo_cluster, cluster)))
+            // Cluster API copies the endpoint once the cluster is ready, and never again.
+            held_back =
+                held_back.or(invalid_endpoint(&byo_cluster)).or(endpoint::in_use(&ctx, cluster, Some(&byo_cluster)));
+            Some(held_back.clone().unwrap_or_else(|| readiness(&byo_cluster, cluster)))
         }
     };
 
     let (mut new, now) = (byo_cluster.clone(), Timestamp::now());
     if let Some(ready) = ready {
         // A control-plane provider may supply the endpoint, and some wait for the infrastructure first.
-        new.status.ready |= cluster.is_some() && !byo_cluster.is_deleting() && moved.is_none();
+        new.status.ready |= cluster.is_some() && !byo_cluster.is_deleting() && held_back.is_none();
         new.status.initialization.provisioned = new.status.ready;
         if new.status.ready && !byo_cluster.is_deleting() {
             let domains_of_hosts = ctx.scheduler.with_hosts(&key.namespace, |hosts| {
@@ -82,13 +87,30 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     }
     new.set_condition(PAUSED, &ConditionUpdate::paused(paused), now);
     ctx.byo_clusters.update_status(&byo_cluster, &new).await?;
-    Ok(moved.map(|_| moved::POLL_INTERVAL).into())
+    Ok(held_back.map(|_| endpoint::POLL_INTERVAL).into())
+}
+
+fn invalid_endpoint(byo_cluster: &ByoCluster) -> Option<ConditionUpdate> {
+    let fault = byo_cluster.spec.control_plane_endpoint.as_ref()?.check().err()?;
+    Some(ConditionUpdate::mark_false(Reason::InvalidSpec, format!("Correct spec.controlPlaneEndpoint.host: {fault}")))
 }
 
 fn readiness(byo_cluster: &ByoCluster, cluster: &Cluster) -> ConditionUpdate {
-    let mut endpoints = byo_cluster.spec.control_plane_endpoint.iter().chain([&cluster.spec.control_plane_endpoint]);
-    if endpoints.any(|endpoint| !endpoint.host.is_empty()) {
-        return ConditionUpdate::mark_true(Reason::Provisioned);
+    if let Err(fault) = artifacts::check_mirror(&byo_cluster.spec.installer_mirror) {
+        return ConditionUpdate::mark_false(Reason::InvalidSpec, format!("Correct spec.installerMirror: {fault}"));
+    }
+    let own = byo_cluster.spec.control_plane_endpoint.as_ref().and_then(Endpoint::normalized);
+    match (own, cluster.spec.control_plane_endpoint.normalized()) {
+        (Some(own), Some(copied)) if own != copied => {
+            let message = format!(
+                "spec.controlPlaneEndpoint is {own}, which has no effect: Cluster {} has {copied}, and its certificates \
+                 and nodes use that. Change it back. Another endpoint takes a new cluster",
+                cluster.name()
+            );
+            return ConditionUpdate::mark_false(Reason::EndpointChanged, message);
+        }
+        (None, None) => {}
+        _ => return ConditionUpdate::mark_true(Reason::Provisioned),
     }
     let message = "Set spec.controlPlaneEndpoint.host to the control plane's virtual IP, load balancer or only host";
     ConditionUpdate::mark_false(Reason::EndpointMissing, message)
@@ -120,6 +142,22 @@ mod tests {
     use serde_json::from_value;
 
     use super::*;
+
+    #[test]
+    fn ready_names_what_is_wrong_with_the_spec() {
+        let at = |host: &str| json!({"controlPlaneEndpoint": {"host": host}});
+        for (own, copied, reason) in [
+            (json!({}), json!({}), Reason::EndpointMissing),
+            (json!({}), at("a"), Reason::Provisioned),
+            (at("A"), at("a"), Reason::Provisioned),
+            (at("b"), at("a"), Reason::EndpointChanged),
+            (json!({"installerMirror": "htp:/x"}), at("a"), Reason::InvalidSpec),
+        ] {
+            let ready =
+                readiness(&from_value(json!({"spec": own})).unwrap(), &from_value(json!({"spec": copied})).unwrap());
+            assert_eq!(ready.reason, reason, "{own} {copied}");
+        }
+    }
 
     #[test]
     fn the_shape_follows_an_upgrade_of_the_core() {

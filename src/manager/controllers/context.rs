@@ -7,7 +7,10 @@ use k8s_openapi::api::{
     coordination::v1::Lease,
     rbac::v1::{Role, RoleBinding},
 };
-use kube::{Api, Client, Resource, core::NamespaceResourceScope};
+use kube::{
+    Api, Client, Resource,
+    core::{ApiResource, DynamicObject, GroupVersionKind, NamespaceResourceScope},
+};
 
 use super::{
     fleet_metrics::FleetMetrics,
@@ -26,7 +29,7 @@ use crate::{
     },
     manager::{
         legacy::Legacy,
-        runtime::{Cache, CachedApi, Discovery, Events, Index, ObjectKey, Queue, Tasks},
+        runtime::{Cache, CachedApi, Discovery, Events, Index, ObjectKey, Queue, Result, Tasks, WithStep},
         scheduler::Scheduler,
         workload::ClusterCache,
     },
@@ -83,6 +86,11 @@ pub struct Indexes {
     pub nodes_by_cluster: Index,
     /// By the host in `spec.pick`.
     pub byo_machines_by_host: Index,
+    pub byo_machines_by_template: Index,
+    /// By the ByoMachine that each of their live claims names.
+    pub hosts_by_claimant: Index,
+    /// `namespace/name` of Clusters, by the normalized endpoint in their own spec, and by that in their ByoCluster's.
+    pub clusters_by_endpoint: [Index; 2],
     /// The hosts that have `spec.claim.release`, by the Machine in the claim.
     pub releasing_hosts_by_machine: Index,
     pub pending_csrs_by_host: Index,
@@ -162,6 +170,26 @@ impl Context {
     pub fn host_held_by(&self, byo_machine: &ByoMachine) -> Option<ByoHost> {
         let key = ObjectKey::new(byo_machine.host_namespace(), &byo_machine.spec.pick.as_ref()?.host);
         self.hosts.get(&key).filter(|host| byo_machine.claim_on(host).is_some())
+    }
+
+    /// The cluster's KubeadmControlPlane, from the API server. Null if it has none.
+    pub async fn kubeadm_control_plane(&self, cluster: &Cluster) -> Result<serde_json::Value> {
+        const KIND: &str = "KubeadmControlPlane";
+        if cluster.spec.control_plane_ref.kind != KIND {
+            return Ok(serde_json::Value::Null);
+        }
+        let kind = GroupVersionKind::gvk("controlplane.cluster.x-k8s.io", self.core_version.as_str(), KIND);
+        let api =
+            Api::<DynamicObject>::namespaced_with(self.client.clone(), cluster.ns(), &ApiResource::from_gvk(&kind));
+        let key = ObjectKey::new(cluster.ns(), &cluster.spec.control_plane_ref.name);
+        let found = api.get_opt(&key.name).await.step("get KubeadmControlPlane", &key)?;
+        Ok(found.map(|found| found.data).unwrap_or_default())
+    }
+
+    /// The cached ByoMachines that have this Cluster's label.
+    pub fn byo_machines_of(&self, cluster: &ObjectKey) -> impl Iterator<Item = ByoMachine> {
+        let names = self.indexes.byo_machines_by_cluster.names(cluster).into_iter();
+        names.filter_map(move |name| self.byo_machines.get(&cluster.sibling(&name)))
     }
 
     pub fn byo_cluster_of(&self, cluster: &Cluster) -> Option<ByoCluster> {

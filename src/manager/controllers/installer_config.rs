@@ -2,14 +2,14 @@
 //!
 //! Until the machine is a node the plan follows the config, so a mistake can be corrected in place.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
-    Api, Resource,
+    Resource,
     api::{DeleteParams, PostParams, Preconditions},
-    core::{ApiResource, DynamicObject, GroupVersionKind, ObjectMeta},
+    core::ObjectMeta,
 };
 
 use super::context::Context;
@@ -34,7 +34,11 @@ const SECRET_POLL_INTERVAL: Duration = Duration::from_secs(5);
 pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let Some(config) = ctx.installer_configs.get(&key) else { return Ok(Action::AwaitChange) };
     let owner = config.metadata.owner_references.iter().flatten().find(|owner| owner.kind == "ByoMachine");
-    let byo_machine = owner.and_then(|owner| ctx.byo_machines.get(&key.sibling(&owner.name)));
+    let byo_machine = match owner {
+        Some(owner) => ctx.byo_machines.get(&key.sibling(&owner.name)),
+        None => ctx.byo_machines.get(&key).filter(|namesake| is_config_of(&config, namesake)),
+    };
+    let adopter = byo_machine.as_ref().filter(|it| owner.is_none() && !it.is_deleting() && !config.is_deleting());
     // v0.5.0 did not pass the filter's label on to its configs.
     if config.is_moving_out()
         || !(ctx.manages(&config) || byo_machine.as_ref().is_some_and(|byo_machine| ctx.manages(byo_machine)))
@@ -46,7 +50,13 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let config = if paused {
         config
     } else {
-        ctx.installer_configs.update(&config, &with_finalizer(&config, names::OLD_INSTALLER_FINALIZER, false)).await?
+        let mut wanted = with_finalizer(&config, names::OLD_INSTALLER_FINALIZER, false);
+        // Some tools restore a backup without ownerReferences.
+        if let Some(adopter) = adopter {
+            adopt_plan(&ctx, &config).await?;
+            wanted.metadata.owner_references.get_or_insert_default().extend(adopter.controller_owner_ref(&()));
+        }
+        ctx.installer_configs.update(&config, &wanted).await?
     };
     let secret = Reference::secret(config.ns(), &names::plan_secret(config.name()));
     let published = config.status.installation_secret.as_ref().filter(|_| config.status.ready);
@@ -80,6 +90,19 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     new.set_condition(PAUSED, &ConditionUpdate::paused(paused), now);
     ctx.installer_configs.update_status(&config, &new).await?;
     outcome.transpose().map(|_| requeue_after.into())
+}
+
+/// Whether the manager has made the config for a machine of this name, from the template that this one names.
+fn is_config_of(config: &K8sInstallerConfig, byo_machine: &ByoMachine) -> bool {
+    let template = byo_machine.spec.requirements.installer_ref.as_ref();
+    template.is_some_and(|template| config.annotation(names::CLONED_FROM_NAME) == Some(&template.name))
+}
+
+async fn adopt_plan(ctx: &Context, config: &K8sInstallerConfig) -> Result<()> {
+    let key = ObjectKey::new(config.ns(), &names::plan_secret(config.name()));
+    let stored = ctx.api::<Secret>(config.ns()).get_opt(&key.name).await.step("get Secret", &key)?;
+    let Some(stored) = stored.filter(|stored| stored.type_.as_deref() == Some(SECRET_TYPE)) else { return Ok(()) };
+    store_plan(ctx, config, stored.data.clone(), Some(stored)).await
 }
 
 async fn write_plan(
@@ -119,6 +142,19 @@ async fn write_plan(
         Err(fault) => return Ok(ConditionUpdate::mark_false(Reason::InvalidSpec, fault)),
     };
 
+    store_plan(ctx, config, Some([(PLAN.into(), ByteString(plan))].into()), stored).await?;
+    Ok(ConditionUpdate::mark_true(Reason::Available))
+}
+
+/// Makes the Secret have this data and the config as its owner. `stored` is the Secret as it is.
+async fn store_plan(
+    ctx: &Context,
+    config: &K8sInstallerConfig,
+    data: Option<BTreeMap<String, ByteString>>,
+    stored: Option<Secret>,
+) -> Result<()> {
+    let (secrets, name) = (ctx.api::<Secret>(config.ns()), names::plan_secret(config.name()));
+    let key = ObjectKey::new(config.ns(), &name);
     let wanted = Secret {
         metadata: ObjectMeta {
             name: Some(name.clone()),
@@ -127,33 +163,25 @@ async fn write_plan(
             ..ObjectMeta::default()
         },
         type_: Some(SECRET_TYPE.into()),
-        data: Some([(PLAN.into(), ByteString(plan))].into()),
+        data,
         ..Secret::default()
     };
     if let Some(stored) = stored {
         let mut owners = stored.metadata.owner_references.iter().flatten();
         if stored.data == wanted.data && owners.any(|owner| Some(&owner.uid) == config.metadata.uid.as_ref()) {
-            return Ok(ConditionUpdate::mark_true(Reason::Available));
+            return Ok(());
         }
         // Replaced, so that the manager needs no right to change Secrets.
         let seen = Preconditions { uid: stored.metadata.uid, resource_version: None };
         secrets.delete(&name, &DeleteParams::default().preconditions(seen)).await.step("delete Secret", &key)?;
     }
-    secrets.create(&PostParams::default(), &wanted).await.step("create Secret", &key)?;
-    Ok(ConditionUpdate::mark_true(Reason::Available))
+    secrets.create(&PostParams::default(), &wanted).await.step("create Secret", &key).map(drop)
 }
 
 /// The bootstrap data of a joining node does not give the cluster's imageRepository, but its control plane does.
 async fn image_repository(ctx: &Context, cluster: Option<&Cluster>) -> Result<String> {
-    const KIND: &str = "KubeadmControlPlane";
-    let Some(cluster) = cluster.filter(|cluster| cluster.spec.control_plane_ref.kind == KIND) else {
-        return Ok(String::new());
-    };
-    let kind =
-        ApiResource::from_gvk(&GroupVersionKind::gvk("controlplane.cluster.x-k8s.io", ctx.core_version.as_str(), KIND));
-    let control_planes = Api::<DynamicObject>::namespaced_with(ctx.client.clone(), cluster.ns(), &kind);
-    let key = ObjectKey::new(cluster.ns(), &cluster.spec.control_plane_ref.name);
-    let found = control_planes.get_opt(&key.name).await.step("get KubeadmControlPlane", &key)?.map(|found| found.data);
-    let repository = &found.unwrap_or_default()["spec"]["kubeadmConfigSpec"]["clusterConfiguration"]["imageRepository"];
+    let Some(cluster) = cluster else { return Ok(String::new()) };
+    let control_plane = ctx.kubeadm_control_plane(cluster).await?;
+    let repository = &control_plane["spec"]["kubeadmConfigSpec"]["clusterConfiguration"]["imageRepository"];
     Ok(repository.as_str().unwrap_or_default().into())
 }

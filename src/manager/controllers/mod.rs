@@ -5,6 +5,7 @@ pub mod claim;
 mod cluster;
 mod context;
 mod csr;
+mod endpoint;
 mod fleet_metrics;
 mod host;
 mod installer_config;

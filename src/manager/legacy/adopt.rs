@@ -8,7 +8,7 @@ use crate::{
         Object,
         condition::{ConditionUpdate, Conditions, READY},
         core::{Cluster, Machine},
-        host::{ByoHost, Claim, new_claim_id},
+        host::{ByoHost, Claim, random_id},
         legacy::{adoption, awaits_adoption, is_legacy},
         machine::{ByoMachine, Pick},
         names,
@@ -22,7 +22,7 @@ pub async fn adopt_host(legacy: &Legacy, host: &ByoHost) -> Result<Option<ByoHos
         return Ok(None);
     }
     let node_of = legacy.index.machine_with_provider_id_of(&ObjectKey::of(host));
-    let mut adopted = adoption::adopted(host, node_of.as_deref(), new_claim_id(), Timestamp::now());
+    let mut adopted = adoption::adopted(host, node_of.as_deref(), random_id(), Timestamp::now());
     // After a downgrade, v0.5.0 drops our fields only from the objects that it writes, so `spec.pick` may be left.
     let namespace = adopted.machine_namespace().to_owned();
     if let Some(Claim { holder, .. }) = &mut adopted.spec.claim

@@ -12,11 +12,18 @@ use crate::client::without_managed_fields;
 pub struct AdmissionRequest {
     pub uid: String,
     pub namespace: String,
+    pub kind: Kind,
     pub user_info: UserInfo,
     #[serde(deserialize_with = "without_managed_fields")]
     pub object: Value,
     #[serde(deserialize_with = "without_managed_fields")]
     pub old_object: Value,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Kind {
+    pub kind: String,
 }
 
 impl AdmissionRequest {

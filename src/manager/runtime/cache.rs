@@ -1,4 +1,4 @@
-//! Watch caches. They hold a trimmed view of each object as JSON, which takes a third of the memory of a struct.
+//! Watch caches. They hold a trimmed view of each object as MessagePack, in less than a third of a struct's memory.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -18,6 +18,9 @@ use tokio::sync::oneshot;
 
 use super::{ObjectKey, Tasks};
 use crate::client::{self, Lean};
+
+/// The server ends each watch after this long. kube takes one that is silent for 5 s more to be dead, and reconnects.
+pub(super) const WATCH_SECONDS: u32 = 25;
 
 /// Gets the old and the new view of an object.
 type Handler<V> = Box<dyn Fn(&ObjectKey, Option<&V>, Option<&V>) + Send + Sync>;
@@ -61,7 +64,7 @@ where
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<V> {
-        serde_json::from_slice(&self.entries.read().get(key)?.view).ok()
+        rmp_serde::from_slice(&self.entries.read().get(key)?.view).ok()
     }
 
     pub fn keys(&self) -> Vec<ObjectKey> {
@@ -86,12 +89,20 @@ where
     ) {
         self.on_change.get_or_init(|| Box::new(on_change));
         let (synced, is_synced) = oneshot::channel();
-        let cache = self.clone();
-        tasks.spawn(async move {
-            let resource = api.resource_url().to_owned();
+        let (cache, list_again, resource) = (self.clone(), tasks.list_again.clone(), api.resource_url().to_owned());
+        tasks.spawn_essential(format!("the watch on {resource}"), async move {
             let mut synced = Some(synced);
-            let mut events = client::watch(api, config.page_size(200));
-            while let Some(event) = events.next().await {
+            let start = || client::watch(api.clone(), config.clone().page_size(200).timeout(WATCH_SECONDS));
+            let (mut events, mut is_outdated) = (start(), Box::pin(list_again.notified()));
+            loop {
+                let event = tokio::select! {
+                    event = events.next() => event,
+                    () = &mut is_outdated => {
+                        (events, is_outdated) = (start(), Box::pin(list_again.notified()));
+                        continue;
+                    }
+                };
+                let Some(event) = event else { return };
                 match event {
                     Ok(event) => {
                         let synced = synced.take_if(|_| matches!(event, Event::InitDone));
@@ -105,7 +116,10 @@ where
                 }
             }
         });
-        let _ = is_synced.await;
+        // A task that has ended first ends the manager.
+        if is_synced.await.is_err() {
+            std::future::pending().await
+        }
     }
 
     fn apply(&self, event: Event<Lean<K>>) {
@@ -143,7 +157,7 @@ where
             return;
         }
         let view = (self.view)(object);
-        let Ok(json) = serde_json::to_vec(&view) else { return };
+        let Ok(encoded) = rmp_serde::to_vec_named(&view) else { return };
 
         let mut entries = self.entries.write();
         let old = entries.get(&key);
@@ -157,11 +171,11 @@ where
         if is_outdated {
             return;
         }
-        if old.is_none_or(|old| *old.view != *json) {
+        if old.is_none_or(|old| *old.view != *encoded) {
             self.notify(&key, old, Some(&view));
         }
         let listed = source != Source::Response || old.is_some_and(|old| old.listed);
-        entries.insert(key, Entry { view: json.into(), uid, resource_version, listed });
+        entries.insert(key, Entry { view: encoded.as_slice().into(), uid, resource_version, listed });
     }
 
     fn remove(&self, key: &ObjectKey) {
@@ -173,7 +187,7 @@ where
 
     fn notify(&self, key: &ObjectKey, old: Option<&Entry>, new: Option<&V>) {
         if let Some(on_change) = self.on_change.get() {
-            let old: Option<V> = old.and_then(|old| serde_json::from_slice(&old.view).ok());
+            let old: Option<V> = old.and_then(|old| rmp_serde::from_slice(&old.view).ok());
             on_change(key, old.as_ref(), new);
         }
     }

@@ -11,7 +11,7 @@ use kube::{
 };
 use parking_lot::Mutex;
 
-use super::{ObjectKey, Queue, Result, Tasks, WithStep};
+use super::{ObjectKey, Queue, Result, Tasks, WithStep, cache::WATCH_SECONDS};
 use crate::client::{self, describe};
 
 pub struct Discovery {
@@ -40,14 +40,15 @@ impl Discovery {
                 Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &resource),
                 None => Api::all_with(self.client.clone(), &resource),
             };
-            self.tasks.spawn(enqueue_changes(api, resource.plural.clone(), queue.clone()));
+            let watch = enqueue_changes(api, resource.plural.clone(), queue.clone());
+            self.tasks.spawn_essential(format!("the watch on {}", resource.plural), watch);
         }
         Ok(resource)
     }
 }
 
 async fn enqueue_changes(api: Api<DynamicObject>, plural: String, queue: Arc<Queue>) {
-    let mut events = client::watch(api, Config::default());
+    let mut events = client::watch(api, Config::default().timeout(WATCH_SECONDS));
     while let Some(event) = events.next().await {
         match event {
             Ok(Event::Apply(object) | Event::InitApply(object) | Event::Delete(object)) => {

@@ -16,6 +16,7 @@ const BACKLOG: usize = 1000;
 const CONCURRENT_REQUESTS: usize = 4;
 /// The API server refuses a longer `note`.
 const MAX_NOTE_BYTES: usize = 1024;
+const MAX_NAME_BYTES: usize = 236;
 
 #[derive(Debug, PartialEq)]
 pub struct Event {
@@ -57,7 +58,7 @@ impl Events {
     }
 }
 
-async fn record(client: Client, regarding: ObjectReference, Event { r#type, reason, mut note }: Event) {
+async fn record(client: Client, mut regarding: ObjectReference, Event { r#type, reason, mut note }: Event) {
     note.truncate(note.floor_char_boundary(MAX_NOTE_BYTES));
     let event = events::Event {
         type_: r#type,
@@ -66,7 +67,11 @@ async fn record(client: Client, regarding: ObjectReference, Event { r#type, reas
         action: "Reconcile".into(),
         secondary: None,
     };
-    // Recorder names the Event after its object, so one for an object whose name is over 236 characters is lost.
+    // Recorder names the Event after its object, and adds a time. The UID still ties it to the object.
+    regarding.name = regarding.name.map(|name| match name.get(..MAX_NAME_BYTES) {
+        Some(start) => start.trim_end_matches(['.', '-']).into(),
+        None => name,
+    });
     // A shared Recorder would keep every Event for minutes, and count a new note as a repeat of the old one.
     if let Err(error) = Recorder::new(client, CONTROLLER_NAME.into()).publish(&event, &regarding).await {
         tracing::debug!(name = regarding.name, reason, "cannot create an Event: {}", describe(&error));

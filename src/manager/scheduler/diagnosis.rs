@@ -35,7 +35,13 @@ pub fn diagnosis(hosts: &HostIndex, request: &HostRequest) -> String {
             FilterReason::Paused => "paused",
             FilterReason::ForeignNode => "already a node of something else",
             FilterReason::Obstacle => "reporting a problem",
-            FilterReason::Selector => "not matching the selector",
+            FilterReason::Duplicate => "shared by two hosts",
+            FilterReason::Selector => &format!("not matching the selector {}", request.requirements.selector),
+            FilterReason::Address => &format!(
+                "without the endpoint's address {} (see spec.endpointOnHost of the ByoCluster)",
+                request.address.map(|address| address.to_string()).unwrap_or_default()
+            ),
+            FilterReason::OldAgent => "with an agent too old for spec.skipInstallation or spec.resetCommands",
             FilterReason::FailureDomain => {
                 &format!("not labelled {}={}", request.failure_domain.label, request.failure_domain.name)
             }

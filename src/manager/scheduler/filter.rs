@@ -9,7 +9,7 @@ use crate::api::{
     Object,
     agent_protocol::InstallMode,
     cluster_network::{Overlap, overlap},
-    host::ByoHost,
+    host::{ByoHost, Feature},
     names,
     preflight::{self, Check, Scope},
     reason::Reason,
@@ -37,8 +37,10 @@ pub struct Candidate {
     pub(super) labels: Box<[Label]>,
     /// CPUs, bytes of memory and bytes of storage.
     pub capacity: [u64; 3],
-    pub(super) subnets: Box<[IpNet]>,
+    pub(super) addresses: Box<[IpNet]>,
     pub(super) installation: InstallMode,
+    pub(super) runs_reset_commands: bool,
+    pub(super) can_skip_installation: bool,
     /// The agent renews no Lease. Its host counts as online, and is chosen last.
     pub(super) no_heartbeats: bool,
     /// Why the host fits no machine at all.
@@ -78,8 +80,10 @@ pub(super) enum FilterReason {
     Kept,
     Paused,
     ForeignNode,
+    Duplicate,
     Obstacle,
     Selector,
+    Address,
     FailureDomain,
     Architecture,
     Cpu,
@@ -87,6 +91,7 @@ pub(super) enum FilterReason {
     Storage,
     NoInstaller,
     NeedsScripts,
+    OldAgent,
     Preflight(Check),
     NetworkOverlap,
 }
@@ -96,12 +101,13 @@ fn exclusion(host: &ByoHost) -> Option<FilterReason> {
         return Some(if claim.release.is_some() { FilterReason::Releasing } else { FilterReason::Claimed });
     }
     let is_paused = host.has_paused_annotation() || host.is_moving_out() || host.is_deleting();
-    match host.agent().and_then(|agent| agent.obstacle.as_ref()) {
+    match host.agent().and_then(|agent| agent.obstacle.as_ref()).map(|obstacle| Reason::reported(&obstacle.reason)) {
         _ if !host.protocol().is_registered(host) => Some(FilterReason::Pending),
         _ if host.claim_status().is_some() => Some(FilterReason::Orphaned),
         _ if host.spec.unschedulable => Some(FilterReason::Cordoned),
         _ if is_paused => Some(FilterReason::Paused),
-        Some(obstacle) if Reason::reported(&obstacle.reason) == Reason::ForeignNode => Some(FilterReason::ForeignNode),
+        Some(Reason::ForeignNode) => Some(FilterReason::ForeignNode),
+        Some(Reason::DuplicateHost) => Some(FilterReason::Duplicate),
         Some(_) => Some(FilterReason::Obstacle),
         None => None,
     }
@@ -119,8 +125,10 @@ impl Candidate {
             name: host.name().into(),
             labels: labels.chain([architecture]).chain(group).map(|(key, value)| label(key, value)).collect(),
             capacity: host.status.report.capacity.amounts(),
-            subnets: host.subnets(),
+            addresses: host.interface_addresses().collect(),
             installation: features.installation,
+            runs_reset_commands: host.declares(Feature::ResetCommands),
+            can_skip_installation: host.declares(Feature::SkipInstallation),
             no_heartbeats: !features.heartbeats,
             excluded: exclusion(host),
             failed_checks: findings.filter_map(|finding| Some((finding.check, finding.scope?))).collect(),
@@ -168,16 +176,23 @@ impl Candidate {
             .map(|(filter_reason, _)| filter_reason);
         let other_architecture =
             !requirements.architecture.is_empty() && requirements.architecture != self.architecture();
+        let lacks_address = request.address.is_some_and(|ip| self.addresses.iter().all(|own| own.addr() != ip));
         let (needs_installer, needs_scripts) = match self.installation {
+            _ if requirements.skip_installation && self.can_skip_installation => (false, false),
             InstallMode::Skip | InstallMode::ScriptsOnly { known_to_install: false } => (false, false),
             InstallMode::Required | InstallMode::Unknown => (true, false),
             InstallMode::ScriptsOnly { known_to_install: true } => (true, true),
         };
+        let has_installer = requirements.installer_ref.is_some() && !request.installer_is_unusable;
+        let is_too_old = (needs_installer && requirements.skip_installation)
+            || !(self.runs_reset_commands || requirements.reset_commands.is_empty());
         (request.failure_domain.required().is_some_and(|(key, failure_domain)| self.label(key) != Some(failure_domain)))
             .then_some(FilterReason::FailureDomain)
             .or(other_architecture.then_some(FilterReason::Architecture))
             .or(too_small.min())
-            .or((needs_installer && requirements.installer_ref.is_none()).then_some(FilterReason::NoInstaller))
+            .or(lacks_address.then_some(FilterReason::Address))
+            .or(is_too_old.then_some(FilterReason::OldAgent))
+            .or((needs_installer && !has_installer).then_some(FilterReason::NoInstaller))
             .or((needs_scripts && !requirements.has_script_installer()).then_some(FilterReason::NeedsScripts))
             .or_else(|| {
                 self.failed_checks
@@ -189,7 +204,7 @@ impl Candidate {
     }
 
     pub(super) fn overlap(&self, request: &HostRequest) -> Option<Overlap> {
-        overlap(&request.cluster_ranges, &self.subnets)
+        overlap(&request.cluster_ranges, &self.addresses)
     }
 
     /// Whether the machine sets `hostReuse`, and a machine of its group had this host last.

@@ -11,7 +11,7 @@ use crate::manager::runtime::ObjectKey;
 pub enum Connectivity {
     Online,
     Offline,
-    /// No heartbeat since the manager started, and too soon to call it offline.
+    /// No heartbeat since the manager started or the Lease was restored from a backup, and too soon to call it offline.
     #[default]
     Unconfirmed,
 }
@@ -54,6 +54,21 @@ impl Liveness {
         self.state.lock().listening_since.elapsed()
     }
 
+    /// Some of the hosts that `expire` would mark.
+    pub fn overdue(&self, now: Instant, most: usize) -> Vec<ObjectKey> {
+        let State { hosts, listening_since } = &*self.state.lock();
+        let is_overdue = |(connectivity, heard): &(Connectivity, Instant)| {
+            *connectivity != Connectivity::Offline && *heard.max(listening_since) + self.offline_after <= now
+        };
+        hosts.iter().filter(|(_, state)| is_overdue(state)).take(most).map(|(host, _)| host.clone()).collect()
+    }
+
+    pub fn unconfirmed_in(&self, namespace: &str) -> Vec<ObjectKey> {
+        let hosts = &self.state.lock().hosts;
+        let unconfirmed = hosts.iter().filter(|(_, (connectivity, _))| *connectivity == Connectivity::Unconfirmed);
+        unconfirmed.map(|(host, _)| host).filter(|host| &*host.namespace == namespace).cloned().collect()
+    }
+
     /// Marks the hosts that have been silent for too long. Returns them, and when the next one could be.
     pub fn expire(&self, now: Instant) -> (Vec<ObjectKey>, Instant) {
         let State { hosts, listening_since } = &mut *self.state.lock();
@@ -87,6 +102,7 @@ mod tests {
         assert_eq!(liveness.expire(at(100)), (vec![], at(120)));
         liveness.record_outage(at(110));
         assert_eq!(liveness.expire(at(150)), (vec![], at(200)));
+        assert_eq!([199, 200].map(|second| liveness.overdue(at(second), 8).len()), [0, 1]);
         assert_eq!(liveness.expire(at(200)).0, std::slice::from_ref(&host));
         assert_eq!(liveness.of(&host), Connectivity::Offline);
     }

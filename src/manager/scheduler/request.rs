@@ -1,5 +1,7 @@
 //! What a machine requires of its host, from its ByoMachine, its Machine and its cluster.
 
+use std::net::IpAddr;
+
 use crate::api::{
     cluster_network::ClusterRange,
     core::Machine,
@@ -15,6 +17,10 @@ pub struct HostRequest {
     version: Option<Minor>,
     control_plane: bool,
     pub failure_domain: FailureDomain,
+    /// An address that the host must have.
+    pub address: Option<IpAddr>,
+    /// `installerRef` names nothing that can be read, so only a host that needs no installer will do.
+    pub installer_is_unusable: bool,
     /// The cluster's pod and Service ranges. A host whose subnets overlap one is taken last.
     pub cluster_ranges: Vec<ClusterRange>,
     /// Such a host is not taken at all.

@@ -2,6 +2,7 @@
 
 mod metrics;
 mod rules;
+mod specs;
 mod tls;
 mod validator;
 
@@ -66,6 +67,7 @@ pub async fn start(client: Client, port: u16, cert_dir: &Path, registry: &mut Re
         .merge(route("byohost", rules::host, &metrics))
         .merge(route("byohost-status", rules::host_status, &metrics))
         .merge(route("bootstrapkubeconfig", rules::bootstrap_kubeconfig, &metrics))
+        .merge(route("specs", specs::check, &metrics))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .with_state(Arc::new(Validator::new(client)));
     let stop = CancellationToken::new();
@@ -128,7 +130,10 @@ async fn review(validator: &Validator, rule: fn(&AdmissionRequest) -> Decision, 
         }
     };
     let (outcome, response) = match validator.validate(&request, rule(&request)).await {
-        Ok(()) => (Outcome::Allowed, json!({"uid": request.uid, "allowed": true})),
+        Ok(None) => (Outcome::Allowed, json!({"uid": request.uid, "allowed": true})),
+        Ok(Some(warning)) => {
+            (Outcome::Allowed, json!({"uid": request.uid, "allowed": true, "warnings": [printable(&warning)]}))
+        }
         Err(why) => {
             let status = json!({"code": 403, "message": printable(&why)});
             (Outcome::Denied, json!({"uid": request.uid, "allowed": false, "status": status}))

@@ -11,6 +11,12 @@ use crate::{
 pub enum Decision {
     Allow,
     Deny(String),
+    Warn(String),
+    /// Allowed, with a warning that follows the number of ByoMachines that were made from this template, if any were.
+    WarnIfTemplateIsUsed {
+        template: String,
+        warning: String,
+    },
     /// Allowed if the user may read the Secrets of these namespaces.
     AllowIfMayReadSecrets(BTreeSet<String>),
     /// Allowed unless the host's claim is held by a ByoMachine that is not being deleted.

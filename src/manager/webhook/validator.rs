@@ -6,14 +6,17 @@ use k8s_openapi::api::{
     authentication::v1::UserInfo,
     authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
 };
-use kube::{Api, Client, api::PostParams};
+use kube::{
+    Api, Client,
+    api::{ListParams, PostParams},
+};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::rules::Decision;
 use crate::{
-    api::{Object, host::ByoHost, host_state::command, machine::ByoMachine},
+    api::{Object, host::ByoHost, host_state::command, machine::ByoMachine, names},
     manager::runtime::{Result, WithStep, admission::AdmissionRequest},
 };
 
@@ -30,14 +33,20 @@ impl Validator {
         Self { client, allowed: Mutex::default() }
     }
 
-    /// `Err` is the message of the denial.
-    pub async fn validate(&self, request: &AdmissionRequest, decision: Decision) -> Result<(), String> {
+    /// `Ok` may have a warning, and `Err` is the message of the denial.
+    pub async fn validate(&self, request: &AdmissionRequest, decision: Decision) -> Result<Option<String>, String> {
         let failed = |error| format!("cannot check the request; try again: {error}");
         match decision {
-            Decision::Allow => Ok(()),
+            Decision::Allow => Ok(None),
+            Decision::Warn(warning) => Ok(Some(warning)),
+            Decision::WarnIfTemplateIsUsed { template, warning } => {
+                // A warning is not worth a denial.
+                let count = self.machines_from(&request.namespace, &template).await.unwrap_or(0);
+                Ok((count > 0).then(|| format!("{count} ByoMachines {warning}")))
+            }
             Decision::Deny(why) => Err(why),
             Decision::AllowUnlessHeld(host) => match self.holder(&host).await.map_err(failed)? {
-                None => Ok(()),
+                None => Ok(None),
                 Some(machine) => Err(format!(
                     "ByoMachine {machine} holds this host; run {} to drain and delete it",
                     command("remove", &host)
@@ -52,7 +61,23 @@ impl Validator {
                         ));
                     }
                 }
-                Ok(())
+                Ok(None)
+            }
+        }
+    }
+
+    async fn machines_from(&self, namespace: &str, template: &str) -> kube::Result<usize> {
+        let (api, mut params, mut count) =
+            (Api::<ByoMachine>::namespaced(self.client.clone(), namespace), ListParams::default().limit(200), 0);
+        loop {
+            let page = api.list_metadata(&params).await?;
+            count += page
+                .iter()
+                .filter(|it| it.annotation(names::CLONED_FROM_NAME) == Some(template) && !it.is_deleting())
+                .count();
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(count);
             }
         }
     }

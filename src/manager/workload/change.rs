@@ -14,10 +14,8 @@ use crate::{api::names, client::Diagnose, manager::runtime::patch_params};
 #[derive(Debug, PartialEq)]
 pub enum NodeChange {
     /// Sets both in one patch, so that the labels are there when Cluster API removes the Node's uninitialized taint.
-    Link {
-        provider_id: String,
-        labels: BTreeMap<String, String>,
-    },
+    Link { provider_id: String, labels: BTreeMap<String, String> },
+    /// Deletes this very version of the Node.
     Delete,
 }
 
@@ -34,9 +32,12 @@ pub(super) async fn write(api: &Api<NodeObject>, node: &Node, change: NodeChange
             api.patch(&node.name, &patch_params(), &Patch::Merge(patch)).await.map(drop)
         }
         NodeChange::Delete => {
-            let params =
-                DeleteParams::default().preconditions(Preconditions { uid: node.uid.clone(), resource_version: None });
-            api.delete(&node.name, &params).await.map(drop)
+            let seen = Preconditions { uid: node.uid.clone(), resource_version: node.resource_version.clone() };
+            match api.delete(&node.name, &DeleteParams::default().preconditions(seen)).await {
+                // The watch shows the new version, on which the machine decides again.
+                Err(error) if error.is_conflict() => Ok(()),
+                deleted => deleted.map(drop),
+            }
         }
     };
     written.or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })

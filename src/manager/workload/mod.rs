@@ -104,7 +104,11 @@ impl ClusterCache {
     /// Looks for a host's Nodes, and subscribes the ByoMachine: it is enqueued whenever the result changes.
     pub fn find_nodes(self: &Arc<Self>, key: &ObjectKey, byo_machine: &str, matcher: NodeMatcher) -> NodeLookup {
         let mut clusters = self.clusters.lock();
-        let start = || WatchedCluster::new(self.tasks.spawn(self.clone().watch(key.clone())));
+        let start = || {
+            WatchedCluster::new(
+                self.tasks.spawn_essential(format!("the watch on cluster {key}"), self.clone().watch(key.clone())),
+            )
+        };
         let cluster = clusters.entry(key.clone()).or_insert_with(start);
         let lookup = match &cluster.api {
             None => NodeLookup::Connecting,
@@ -209,13 +213,21 @@ impl ClusterCache {
         });
     }
 
-    /// Reconnects after each failure, since the kubeconfig Secret may have been created or renewed meanwhile.
+    /// Reconnects after each failure. The kubeconfig Secret may have been created or renewed meanwhile, so it is read
+    /// again too, ever less often.
     async fn watch(self: Arc<Self>, key: ObjectKey) {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
+        let mut read_backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(300));
+        let (mut api, mut next_read) = (Err(String::new()), Instant::now());
         loop {
-            let cause = match self.connect(&key).await {
-                Ok(api) => self.watch_nodes(&key, api, &mut backoff).await,
-                Err(cause) => cause,
+            if next_read <= Instant::now() {
+                api = self.connect(&key).await;
+                next_read = Instant::now() + read_backoff.next_delay();
+            }
+            let on_success = || [&mut backoff, &mut read_backoff].into_iter().for_each(Backoff::reset);
+            let cause = match &api {
+                Ok(api) => self.watch_nodes(&key, api.clone(), on_success).await,
+                Err(cause) => cause.clone(),
             };
             let message =
                 format!("Cannot reach cluster {}: {cause}. The manager needs its control-plane endpoint", key.name);
@@ -242,7 +254,7 @@ impl ClusterCache {
     }
 
     /// Returns why the watch failed.
-    async fn watch_nodes(&self, key: &ObjectKey, api: Api<NodeObject>, backoff: &mut Backoff) -> String {
+    async fn watch_nodes(&self, key: &ObjectKey, api: Api<NodeObject>, mut on_success: impl FnMut()) -> String {
         // A short watch notices sooner that the endpoint has moved to another host.
         let mut events = client::watch(api.clone(), watcher::Config::default().page_size(100).timeout(30));
         let mut listed = BTreeMap::new();
@@ -253,7 +265,7 @@ impl ClusterCache {
                 Some(Ok(Event::Init)) => listed.clear(),
                 Some(Ok(Event::InitApply(node))) => drop(listed.insert(node.name().to_owned(), Node::from(node))),
                 Some(Ok(Event::InitDone)) => self.edit(key, |cluster| {
-                    backoff.reset();
+                    on_success();
                     (cluster.api, cluster.nodes) = (Some(Ok(api.clone())), std::mem::take(&mut listed));
                     self.enqueue_subscribers(key, cluster, |_| true);
                 }),

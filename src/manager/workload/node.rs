@@ -37,7 +37,8 @@ pub struct Node {
     pub provider_id: String,
     /// The labels that we copied from its host.
     pub host_labels: BTreeMap<String, String>,
-    pub(super) uid: Option<String>,
+    pub uid: Option<String>,
+    pub resource_version: Option<String>,
     machine_id: String,
     addresses: Vec<String>,
 }
@@ -51,9 +52,18 @@ impl From<NodeObject> for Node {
             name: object.metadata.name.unwrap_or_default(),
             provider_id: object.spec.provider_id,
             uid: object.metadata.uid,
+            resource_version: object.metadata.resource_version,
             machine_id: status.node_info.machine_id,
             addresses: status.addresses.into_iter().map(|address| address.address).collect(),
         }
+    }
+}
+
+impl Node {
+    /// The value for `spec.claim.oldNode`. A kubelet that registers under the Node's name changes it.
+    pub fn version(&self) -> String {
+        let digest = names::sha256_hex(format!("{:?}{:?}", self.uid, self.resource_version).as_bytes());
+        format!("{}/{}", self.name, &digest[..16])
     }
 }
 

@@ -364,5 +364,9 @@ fn a_bootstrap_can_move_between_threads() {
     fn is_send(_: impl Send) {}
     let host = Host::new();
     let reboot = node::RebootRequired::new(host.dir.path());
-    is_send((host.run(&[]), host.resume(), node::reset(&host.runner, host.dir.path(), None, &reboot)));
+    is_send((
+        host.run(&[]),
+        host.resume(),
+        node::reset(&host.runner, host.dir.path(), node::Reset::default(), &reboot),
+    ));
 }

@@ -2,14 +2,16 @@
 //! before is recorded. So undoing one is safe whether or not it was ever made.
 
 use std::ffi::OsStr;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::agent::host::{Actor, AddedLine, FileLedger, Redactor, Runner, Step, StepFailure, disk, mount_points, node};
+use crate::agent::host::{
+    Actor, AddedLine, FileLedger, Redactor, Runner, Step, StepFailure, create_directory, disk, mount_points, node, pin,
+    remove_all,
+};
 
 const UNDO_STEP: &str = "undoing mounts, users and ntp";
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -58,7 +60,7 @@ pub(super) enum Change {
     },
     User(String),
     Mount(PathBuf),
-    /// A new mount, and which of [`node::NODE_DATA`] it had already. Whatever else of it the node makes there goes.
+    /// A new mount, and which of [`node::data_names`] it had already. Whatever else of it the node makes there goes.
     Disk {
         point: PathBuf,
         entries: Vec<PathBuf>,
@@ -108,8 +110,7 @@ impl<'a> Changes<'a> {
         let missing: Vec<_> = directory.ancestors().take_while(|directory| !directory.exists()).collect();
         missing.into_iter().rev().try_for_each(|directory| {
             self.record(Change::Directory(directory.into()))?;
-            fs::create_dir(directory).map_err(disk::at(directory))?;
-            fs::set_permissions(directory, fs::Permissions::from_mode(0o755))
+            create_directory(directory).map_err(disk::at(directory))
         })
     }
 
@@ -144,7 +145,7 @@ impl<'a> Changes<'a> {
         match change {
             Change::Directory(path) => {
                 // It is gone, or in use by someone else.
-                let _ = fs::remove_dir(path);
+                let _ = pin(&path).and_then(|path| fs::remove_dir(&*path));
                 Ok(())
             }
             Change::File(path) => disk::remove_file(&path).map_err(disk::at(&path)),
@@ -152,7 +153,7 @@ impl<'a> Changes<'a> {
                 tracing::warn!(home = %path.display(), "not removed: something is mounted in it, or over it");
                 Ok(())
             }
-            Change::Home { path, .. } => disk::if_present(fs::remove_dir_all(&path)).map(drop).map_err(disk::at(&path)),
+            Change::Home { path, .. } => remove_all(&path),
             Change::Line(line) => line.remove(),
             Change::Key { line, account_goes } => match line.remove() {
                 // Neither leaves a way to log in.
@@ -162,7 +163,9 @@ impl<'a> Changes<'a> {
                 }
                 other => other,
             },
-            Change::Files(name) => FileLedger::new(&self.dir.join(name)).undo().map_err(io::Error::other),
+            Change::Files(name) => {
+                FileLedger::new(&self.dir.join(name)).undo(self.runner.state_dir()).map_err(io::Error::other)
+            }
             Change::Group(name) => self.run("groupdel", DELETE_GROUP, &[name]).await,
             Change::OldGroup { name, gid } => self.run("groupadd", KEEP_GROUP, &[name, gid.to_string()]).await,
             Change::User(name) => self.run("userdel", DELETE_USER, &[name]).await,
@@ -175,7 +178,7 @@ impl<'a> Changes<'a> {
 
     /// Otherwise the next cluster's etcd would start as this one's member, and its kubelet with this one's certificate.
     async fn remove_node_data(&self, point: &Path, earlier: &[PathBuf]) -> io::Result<()> {
-        let names = node::node_data_in(self.dir.parent().unwrap_or(&self.dir), point)?;
+        let names = node::data_in(self.dir.parent().unwrap_or(&self.dir), point)?;
         let ours: Vec<_> = names.iter().map(|name| point.join(name)).filter(|path| !earlier.contains(path)).collect();
         if ours.is_empty() {
             return Ok(());
@@ -187,12 +190,7 @@ impl<'a> Changes<'a> {
             tracing::warn!(mount = %point.display(), "the node's data stays on this disk, which cannot be mounted");
             return Ok(());
         }
-        for path in ours.iter().filter(|path| !points.iter().any(|mounted| mounted.starts_with(path))) {
-            let is_directory = path.symlink_metadata().is_ok_and(|found| found.is_dir());
-            let removed = if is_directory { fs::remove_dir_all(path) } else { disk::remove_file(path) };
-            removed.map_err(disk::at(path))?;
-        }
-        Ok(())
+        ours.iter().filter(|path| !points.iter().any(|it| it.starts_with(path))).try_for_each(|path| remove_all(path))
     }
 
     fn load(&self) -> io::Result<Vec<Change>> {

@@ -117,7 +117,7 @@ impl Mount {
         }
         let mounted = changes.run("mount", r#"mount --target "$1""#, &[given_point.replace(r"\040", " ")]).await;
         if is_mounted()? {
-            let entries = node::NODE_DATA.iter().map(|name| point.join(name));
+            let entries = node::data_names().map(|name| point.join(name));
             let entries =
                 entries.filter(|path| !path.symlink_metadata().is_err_and(|it| it.kind() == io::ErrorKind::NotFound));
             return changes.record(Change::Disk { entries: entries.collect(), point });

@@ -1,11 +1,12 @@
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::fs::Permissions;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use tempfile::TempDir;
 
 use super::*;
 
 struct Host {
-    _dir: TempDir,
+    dir: TempDir,
     root: PathBuf,
     ledger: FileLedger,
 }
@@ -17,7 +18,7 @@ impl Host {
         fs::create_dir(&root).unwrap();
         fs::write(root.join("old"), "the operator's\n").unwrap();
         fs::set_permissions(root.join("old"), Permissions::from_mode(0o640)).unwrap();
-        Self { ledger: FileLedger::new(dir.path()), root, _dir: dir }
+        Self { ledger: FileLedger::new(dir.path()), root, dir }
     }
 
     fn file(&self, name: &str, content: &str) -> FileWrite {
@@ -32,6 +33,16 @@ impl Host {
 
     fn write(&self, name: &str, content: &str) {
         self.ledger.write("write", &self.file(name, content)).unwrap();
+    }
+
+    fn undo(&self) {
+        self.ledger.undo(self.dir.path()).unwrap();
+    }
+
+    /// What was saved of the files in this directory.
+    fn unrestored(&self, name: &str) -> Vec<String> {
+        let directory = self.dir.path().join(UNRESTORED).join(self.root.join(name).strip_prefix("/").unwrap());
+        disk::list(&directory).unwrap().iter().map(|path| fs::read_to_string(path).unwrap()).collect()
     }
 
     fn read(&self, name: &str) -> String {
@@ -64,11 +75,11 @@ fn undo_restores_the_state_before_the_first_write() {
     assert_eq!(["old", "a/b"].map(|name| host.root.join(name).metadata().unwrap().mode() & 0o7777), [0o604, 0o755]);
     // As a crash in the middle of a write leaves it.
     fs::write(files::draft_of(&host.root.join("a/b/new")), "half").unwrap();
-    host.ledger.undo().unwrap();
+    host.undo();
     assert_eq!(snapshot(&host.root), before);
 
     fs::write(host.root.join("old"), "edited since").unwrap();
-    host.ledger.undo().unwrap();
+    host.undo();
     assert_eq!(host.read("old"), "edited since");
 }
 
@@ -79,9 +90,9 @@ fn an_undo_that_stopped_at_any_change_can_be_repeated() {
         let before = snapshot(&host.root);
         ["a/b/new", "old"].iter().for_each(|name| host.write(name, "ours"));
         for change in host.ledger.load().unwrap().changes.iter().rev().take(done) {
-            host.ledger.restore(change, &mounts::table().unwrap()).unwrap();
+            host.ledger.restore(change).unwrap();
         }
-        host.ledger.undo().unwrap();
+        host.undo();
         assert_eq!(snapshot(&host.root), before);
     }
 }
@@ -100,18 +111,43 @@ fn a_retried_append_appends_once() {
 #[test]
 fn undo_leaves_what_is_not_ours() {
     let host = Host::new();
-    ["shared/ours", "moved/old", "covered/ours"].iter().for_each(|name| host.write(name, "ours"));
+    disk::write_private(&host.root.join("moved/old"), b"the only copy").unwrap();
+    ["shared/ours", "moved/old"].iter().for_each(|name| host.write(name, "ours"));
     fs::write(host.root.join("shared/theirs"), "theirs").unwrap();
     fs::remove_dir_all(host.root.join("moved")).unwrap();
     symlink(".", host.root.join("moved")).unwrap();
-    let mut table = mounts::table().unwrap();
-    table.push(Mount { id: 0, parent: 0, point: host.root.join("covered") });
-    host.ledger.load().unwrap().changes.iter().rev().for_each(|change| host.ledger.restore(change, &table).unwrap());
-    assert_eq!(
-        ["shared/theirs", "old", "covered/ours"].map(|name| host.read(name)),
-        ["theirs", "the operator's\n", "ours"]
-    );
+    host.undo();
+    assert_eq!(["shared/theirs", "old"].map(|name| host.read(name)), ["theirs", "the operator's\n"]);
     assert!(!host.root.join("shared/ours").exists());
+    assert_eq!(host.unrestored("moved"), ["the only copy"]);
+}
+
+#[test]
+fn a_path_under_a_new_mount_leads_elsewhere() {
+    let host = Host::new();
+    host.write("old", "ours");
+    let (mut table, change) = (mounts::table().unwrap(), host.ledger.load().unwrap().changes.remove(0));
+    assert!(!change.leads_elsewhere(&table).unwrap());
+    table.push(Mount { id: 0, parent: 0, point: host.root.clone() });
+    assert!(change.leads_elsewhere(&table).unwrap());
+}
+
+#[test]
+fn files_that_are_left_in_place_do_not_cost_the_originals() {
+    let host = Host::new();
+    host.write("old", "ours");
+    host.ledger.abandon(host.dir.path()).unwrap();
+    assert_eq!((host.read("old"), host.unrestored("")), ("ours".into(), vec!["the operator's\n".into()]));
+}
+
+#[test]
+fn a_hard_link_in_a_shared_directory_is_not_written_through() {
+    let host = Host::new();
+    fs::create_dir(host.root.join("tmp")).unwrap();
+    fs::set_permissions(host.root.join("tmp"), Permissions::from_mode(0o1777)).unwrap();
+    fs::hard_link(host.root.join("old"), host.root.join("tmp/script")).unwrap();
+    host.write("tmp/script", "ours");
+    assert_eq!(["old", "tmp/script"].map(|name| host.read(name)), ["the operator's\n", "ours"]);
 }
 
 #[test]
@@ -143,7 +179,7 @@ fn a_link_that_is_replaced_comes_back_and_its_target_is_never_written() {
         host.ledger.link("step", &new, &link).unwrap();
     }
     assert_eq!([&new, &old].map(|path| fs::read_to_string(path).unwrap()), ["second", "the operator's\n"]);
-    host.ledger.undo().unwrap();
+    host.undo();
     assert_eq!(fs::read_link(&link).unwrap(), Path::new("old"));
     assert_eq!(disk::list(&host.root).unwrap(), [link, old]);
 }

@@ -8,7 +8,7 @@ use std::{fs, io};
 use serde_json::Value;
 
 use super::PreClaimState;
-use crate::agent::host::{disk, files, mounts};
+use crate::agent::host::{disk, mounts, paths};
 
 pub(super) const CONFIG_DIR: &str = "/etc/cni/net.d";
 const FLANNEL_SETTINGS: &str = "/run/flannel/subnet.env";
@@ -42,7 +42,7 @@ pub(super) struct Plugins {
 impl Plugins {
     pub fn read(pre_claim: Option<&PreClaimState>) -> Self {
         let mut plugins = Self::default();
-        let directory = files::resolve(Path::new(CONFIG_DIR)).and_then(|directory| disk::list(&directory));
+        let directory = paths::resolve(Path::new(CONFIG_DIR)).and_then(|directory| disk::list(&directory));
         for path in directory.unwrap_or_default() {
             if is_another_engines(&path) {
                 plugins.shared = true;
@@ -80,7 +80,7 @@ impl Plugins {
 pub(super) fn snapshot() -> io::Result<BTreeSet<PathBuf>> {
     let mut paths = BTreeSet::new();
     for directory in DIRECTORIES {
-        add_paths(&files::resolve(Path::new(directory))?, SNAPSHOT_DEPTH, &mut paths)?;
+        add_paths(&paths::resolve(Path::new(directory))?, SNAPSHOT_DEPTH, &mut paths)?;
     }
     Ok(paths)
 }
@@ -106,7 +106,7 @@ pub(super) fn remove_new_in(directories: &[&str], pre_claim: Option<&PreClaimSta
     let nothing = BTreeSet::new();
     let earlier = pre_claim.map_or(&nothing, |pre_claim| &pre_claim.cni_paths);
     for directory in directories {
-        let directory = files::resolve(Path::new(directory))?;
+        let directory = paths::resolve(Path::new(directory))?;
         let newly_mounted =
             mount_points.contains(&directory) && !pre_claim.is_some_and(|b| b.mount_points.contains(&directory));
         if is_real_directory(&directory) && !newly_mounted {

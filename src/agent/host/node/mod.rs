@@ -1,27 +1,34 @@
 //! The host as a Kubernetes node: whether it is one, and making it a plain host again.
 
 mod cni;
+mod data;
+pub mod distribution;
 mod joined;
 mod kernel;
+mod kubeadm;
 mod links;
+mod marker;
 mod nftables;
 mod packet_rules;
 mod pods;
 mod pre_claim;
 mod reboot;
 mod sandboxes;
+mod uninstall;
 mod volumes;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use data::{data_in, data_names};
 pub use joined::has_joined;
 pub use links::resolve as resolve_endpoint;
+pub use marker::Marker;
 pub use pre_claim::PreClaimState;
 pub use reboot::RebootRequired;
-pub use volumes::{NODE_DATA, node_data_in};
 
+use self::data::{DataDirectory, NodeRecord};
+use self::distribution::KUBEADM;
 use super::{Runner, Step, StepFailure, disk};
 
 /// Cluster API's bootstrap data writes this once kubeadm has succeeded.
@@ -31,37 +38,14 @@ pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
 
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 const ETCD_DIR: &str = "/var/lib/etcd";
-const ETCD_POD: &str = "/etc/kubernetes/manifests/etcd.yaml";
+const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 const PKI_DIR: &str = "/etc/kubernetes/pki";
 /// For each command of a reset but kubeadm.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
-const STOP_KUBELET: &str = "\
+const STOP_UNITS: &str = r#"
 [[ -d /run/systemd/system ]] && command -v systemctl >/dev/null || exit 0
-systemctl stop kubelet || ! systemctl is-active --quiet kubelet";
-
-/// It talks to nothing but the cluster, so it needs no proxy.
-const KUBEADM_RESET: &str = r#"
-unset {HTTP,HTTPS}_PROXY {http,https}_proxy
-command -v kubeadm >/dev/null && exec kubeadm reset --force "$@"
-[[ -e /etc/kubernetes/kubelet.conf ]] || exit 0
-echo "this host is a node, but kubeadm is not on the agent's PATH ($PATH); install it there"
-exit 127"#;
-
-const STATIC_PODS: &str = "etc/kubernetes/manifests";
-
-/// The kubelet's credentials under kubeadm, kOps, OpenShift, EKS, k3s, RKE, RKE2, k0s and MicroK8s.
-const NODE_FILES: [&str; 9] = [
-    "etc/kubernetes/kubelet.conf",
-    "etc/kubernetes/admin.conf",
-    "var/lib/kubelet/kubeconfig",
-    "var/lib/kubelet/pki/kubelet-client-current.pem",
-    "var/lib/rancher/k3s/agent/kubelet.kubeconfig",
-    "etc/kubernetes/ssl/kubecfg-kube-node.yaml",
-    "var/lib/rancher/rke2/agent/kubelet.kubeconfig",
-    "var/lib/k0s/kubelet.conf",
-    "var/snap/microk8s/current/credentials/kubelet.config",
-];
+for unit; do systemctl stop "$unit" || ! systemctl is-active --quiet "$unit" || exit; done"#;
 
 /// Whether this host is a node of some cluster.
 pub fn is_node() -> bool {
@@ -69,50 +53,43 @@ pub fn is_node() -> bool {
 }
 
 fn is_node_at(root: &Path) -> bool {
+    let below_root = |path: &str| root.join(path.trim_start_matches('/'));
     // The kubelet ignores hidden files, and its package ships one.
     let is_pod = |path: &PathBuf| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."));
-    NODE_FILES.iter().any(|file| root.join(file).exists())
-        || disk::list(&root.join(STATIC_PODS)).is_ok_and(|paths| paths.iter().any(is_pod))
+    distribution::credentials().any(|file| below_root(file).exists())
+        || disk::list(&below_root(STATIC_PODS)).is_ok_and(|paths| paths.iter().any(is_pod))
 }
 
-/// Undoes what kubeadm and the cluster did to this host. Safe to repeat, and needs no API server.
+/// The node's credentials, of any distribution.
+pub fn credentials() -> impl Iterator<Item = &'static Path> {
+    distribution::credentials().map(Path::new).filter(|file| file.exists())
+}
+
+/// What a reset needs to know of its claim.
+#[derive(Default)]
+pub struct Reset<'a> {
+    /// The control plane's host name or address.
+    pub endpoint: Option<&'a str>,
+    /// The bootstrap ran kubeadm, so any other distribution on the host is someone else's.
+    pub by_kubeadm: bool,
+    /// The machine's `resetCommands`.
+    pub commands: &'a [String],
+    /// The files that the bootstrap data has written, which are undone afterwards.
+    pub written_files: &'a [PathBuf],
+}
+
+/// Undoes what the bootstrap and the cluster did to this host. Safe to repeat, and needs no API server. It succeeds
+/// only if the host is no longer a node.
 ///
-/// `dir` is where [`PreClaimState::record`] wrote, if it did. `endpoint` is the control plane's host name or address.
-/// `reboot` is told of what cannot be undone while the host runs.
-pub async fn reset(
-    runner: &Runner,
-    dir: &Path,
-    endpoint: Option<&str>,
-    reboot: &RebootRequired,
-) -> Result<(), StepFailure> {
+/// `dir` is where [`PreClaimState::record`] wrote, if it did. `reboot` is told of what cannot be undone while the host runs.
+pub async fn reset(runner: &Runner, dir: &Path, claim: Reset<'_>, reboot: &RebootRequired) -> Result<(), StepFailure> {
     let pre_claim = PreClaimState::load(dir)?;
     let pre_claim = pre_claim.as_ref();
     // While the cluster's own virtual IP or DNS may still be what answers for the name.
-    let endpoint = links::resolve(endpoint).await;
-    let etcd_pod = fs::read_to_string(ETCD_POD).ok();
-    let was_node = volumes::note_node(dir, etcd_pod.as_deref())?;
-
-    runner.run_script("stopping the kubelet", STOP_KUBELET, COMMAND_TIMEOUT).await?;
-    // Static pods run on until kubeadm has taken this member out of etcd, which may need its vote.
-    let (static_pods, other_pods): (Vec<_>, _) = pods::known().into_iter().partition(|uid| pods::is_static(uid));
-    pods::stop(&other_pods).await?;
-    volumes::unmount(runner, pre_claim, etcd_pod.as_deref(), reboot).await?;
-
-    let mut arguments = Vec::new();
-    if etcd_pod.is_none() && pre_claim.is_some_and(|pre_claim| pre_claim.had_etcd_data) {
-        // That phase empties etcd's default directory even on a host where kubeadm never ran etcd.
-        arguments.push("--skip-phases=remove-etcd-member".into());
-    }
-    // kubeadm refuses to guess between two container runtimes.
-    let read = |name| fs::read_to_string(Path::new(KUBELET_DIR).join(name)).unwrap_or_default();
-    if let Some(socket) = cri_socket(&["kubeadm-flags.env", "instance-config.yaml"].map(read).join("\n")) {
-        arguments.push(format!("--cri-socket={socket}").into());
-    }
-    let timeout = Some(runner.reset_timeout());
-    runner.run(Step { name: "kubeadm reset", script: KUBEADM_RESET, arguments, timeout, ..Step::default() }).await?;
-    // kubeadm only warns of the pods that it could not stop.
-    pods::stop(&static_pods).await?;
-    disk::remove_file(Path::new(SENTINEL)).map_err(|error| StepFailure::new(format!("removing {SENTINEL}"), error))?;
+    let endpoint = links::resolve(claim.endpoint).await;
+    let record = NodeRecord::update(dir)?;
+    let was_node = record.is_some();
+    remove_node(runner, dir, &claim, record.unwrap_or_default(), pre_claim, reboot).await?;
 
     sandboxes::end_idle_shims().await;
     kernel::remove_pod_cgroups(runner).await?;
@@ -128,10 +105,62 @@ pub async fn reset(
         .await
         .map_err(|error| StepFailure::new("cleaning the network", error))?;
     cni::remove_files(pre_claim).map_err(|error| StepFailure::new("removing CNI files", error))?;
-    let Some(pre_claim) = pre_claim else { return Ok(()) };
-    kernel::restore_sysctls(pre_claim);
-    kernel::unload_apparmor_profile(pre_claim);
-    pre_claim.restore_files()
+    if let Some(pre_claim) = pre_claim {
+        kernel::restore_sysctls(pre_claim);
+        kernel::unload_apparmor_profile(pre_claim);
+        pre_claim.restore_files()?;
+    }
+    uninstall::forget_commands(dir).map_err(|error| StepFailure::new("recording the reset's progress", error))?;
+    confirm_no_node(claim.written_files)
+}
+
+/// Ends the kubelet and the pods, and deletes the node's credentials and data.
+async fn remove_node(
+    runner: &Runner,
+    dir: &Path,
+    claim: &Reset<'_>,
+    NodeRecord { etcd_dir }: NodeRecord,
+    pre_claim: Option<&PreClaimState>,
+    reboot: &RebootRequired,
+) -> Result<(), StepFailure> {
+    uninstall::run_commands(runner, dir, claim.commands).await?;
+    let others = if claim.by_kubeadm { Vec::new() } else { uninstall::of_claim(pre_claim) };
+    let distributions = || others.iter().copied().chain([&KUBEADM]);
+
+    let arguments = distributions().flat_map(|it| it.units).map(Into::into).collect();
+    let timeout = Some(COMMAND_TIMEOUT);
+    runner
+        .run(Step { name: "stopping the kubelet", script: STOP_UNITS, arguments, timeout, ..Step::default() })
+        .await?;
+    // Static pods run on until kubeadm has taken this member out of etcd, which may need its vote.
+    let (static_pods, other_pods): (Vec<_>, _) = pods::known().into_iter().partition(|uid| pods::is_static(uid));
+    pods::stop(&other_pods).await?;
+    let emptied = distributions().flat_map(|it| it.data_directories).map(PathBuf::from).chain(etcd_dir.clone());
+    volumes::unmount(runner, pre_claim, &emptied.collect::<Vec<_>>(), reboot).await?;
+
+    let directories = DataDirectory::all(etcd_dir.as_deref(), pre_claim);
+    uninstall::run(runner, dir, &others, pre_claim, &directories).await?;
+    kubeadm::reset(runner, dir, &directories).await?;
+    // kubeadm only warns of the pods that it could not stop.
+    pods::stop(&static_pods).await?;
+    let remove_data = || {
+        kubeadm::remove_new_backups(pre_claim)?;
+        directories.iter().try_for_each(DataDirectory::remove_own)?;
+        disk::remove_file(Path::new(SENTINEL)).map_err(disk::at(Path::new(SENTINEL)))
+    };
+    remove_data().map_err(|error| StepFailure::new("removing the node's data", error))
+}
+
+fn confirm_no_node(written_files: &[PathBuf]) -> Result<(), StepFailure> {
+    let Some(left) = credentials().find(|file| !written_files.iter().any(|written| written == file)) else {
+        return Ok(());
+    };
+    let cause = format!(
+        "the host is still a node, since it has {}. Give the ByoMachine the commands that remove its distribution in \
+         spec.resetCommands, or run them on the host",
+        left.display()
+    );
+    Err(StepFailure::new("checking the reset", cause))
 }
 
 /// The last step of a release, once an installer has turned forwarding off again.
@@ -146,13 +175,6 @@ pub fn remove_new_cni_config(dir: &Path) -> Result<(), StepFailure> {
     let Some(pre_claim) = PreClaimState::load(dir)? else { return Ok(()) };
     cni::remove_new_in(&[cni::CONFIG_DIR], Some(&pre_claim))
         .map_err(|error| StepFailure::new("removing CNI files", error))
-}
-
-/// The container runtime's socket, from the kubelet's flags or, since Kubernetes 1.34, its instance configuration.
-fn cri_socket(kubelet_settings: &str) -> Option<&str> {
-    let keys = ["--container-runtime-endpoint=", "containerRuntimeEndpoint:"];
-    let (_, rest) = keys.iter().find_map(|key| kubelet_settings.split_once(key))?;
-    rest.trim_start_matches([' ', '"']).split([' ', '"', '\n']).next().filter(|socket| !socket.is_empty())
 }
 
 #[cfg(test)]
@@ -172,12 +194,5 @@ mod tests {
             disk::write_private(&root.path().join(file), b"").unwrap();
             assert_eq!(is_node_at(root.path()), is_node, "{file}");
         }
-    }
-
-    #[test]
-    fn the_runtime_is_the_kubelets() {
-        assert_eq!(cri_socket("ARGS=\"--v=2 --container-runtime-endpoint=unix:///a.sock\"\n"), Some("unix:///a.sock"));
-        assert_eq!(cri_socket("ARGS=\"\"\ncontainerRuntimeEndpoint: unix:///b.sock\nkind: X"), Some("unix:///b.sock"));
-        assert_eq!(cri_socket("containerRuntimeEndpoint: \"\"\n"), None);
     }
 }

@@ -7,10 +7,10 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ETCD_DIR, PKI_DIR, cni, kernel, packet_rules, reboot};
+use super::{ETCD_DIR, PKI_DIR, cni, distribution, kernel, kubeadm, packet_rules, reboot};
 use crate::agent::host::files::{self, Attributes};
 use crate::agent::host::network::{Network, Route};
-use crate::agent::host::{Runner, StepFailure, disk, mounts};
+use crate::agent::host::{Runner, StepFailure, disk, mounts, paths};
 
 const FILE: &str = "baseline.json";
 /// Certificates and CNI configuration are far smaller.
@@ -29,13 +29,19 @@ pub struct PreClaimState {
     /// See [`cni::snapshot`].
     pub(super) cni_paths: BTreeSet<PathBuf>,
     pub(super) had_etcd_data: bool,
-    /// See [`kernel::sysctls`]. v0.6.0 recorded none of these three.
+    /// See [`kernel::sysctls`]. v0.6.0 recorded none of the fields that have a default.
     #[serde(default)]
     pub(super) sysctls: BTreeMap<String, String>,
     #[serde(default)]
     pub(super) had_apparmor_profile: Option<bool>,
     #[serde(default)]
     pub(super) kernel_objects: Option<reboot::KernelObjects>,
+    /// See [`kubeadm::backups`].
+    #[serde(default)]
+    pub(super) kubeadm_backups: BTreeSet<PathBuf>,
+    /// See [`distribution::snapshot`].
+    #[serde(default)]
+    pub(super) distribution_paths: Option<BTreeSet<PathBuf>>,
     /// What `kubeadm reset` deletes or a network plugin renames, though it was the operator's.
     files: Vec<KeptFile>,
 }
@@ -84,7 +90,7 @@ impl PreClaimState {
         let network = Network::read().await?;
         let mut files = Vec::new();
         for directory in [cni::CONFIG_DIR, PKI_DIR] {
-            keep_files(&files::resolve(Path::new(directory))?, &mut files)?;
+            keep_files(&paths::resolve(Path::new(directory))?, &mut files)?;
         }
         // JSON has no room for other names, and no directory that a reset empties has one.
         let points = mounts::table()?.into_iter().map(|mount| mount.point).filter(|point| point.to_str().is_some());
@@ -99,6 +105,8 @@ impl PreClaimState {
             sysctls: kernel::sysctls(),
             had_apparmor_profile: Some(kernel::has_apparmor_profile()),
             kernel_objects: Some(reboot::KernelObjects::observe()),
+            kubeadm_backups: kubeadm::backups()?,
+            distribution_paths: Some(distribution::snapshot()),
             files,
         })
     }

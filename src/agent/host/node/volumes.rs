@@ -1,80 +1,15 @@
-//! Clears the directories that `kubeadm reset` empties of every mount, since it would delete straight across one.
+//! Clears the directories that a reset empties of every mount, since it would delete straight across one.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::{ETCD_DIR, KUBELET_DIR, PKI_DIR, PreClaimState, RebootRequired};
+use super::{KUBELET_DIR, PreClaimState, RebootRequired};
 use crate::agent::host::mounts::{self, Mount};
-use crate::agent::host::{Runner, Step, StepFailure, disk, files};
+use crate::agent::host::{Runner, Step, StepFailure, paths};
 
 const STEP: &str = "unmounting volumes";
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The last three only by old versions of kubeadm.
-const EMPTIED_BY_KUBEADM: [&str; 7] = [
-    KUBELET_DIR,
-    ETCD_DIR,
-    PKI_DIR,
-    "/etc/kubernetes/manifests",
-    "/var/lib/cni",
-    "/var/lib/dockershim",
-    "/var/run/kubernetes",
-];
-
-/// What etcd keeps in its directory, and then what kubeadm and the kubelet keep in the kubelet's.
-pub const NODE_DATA: [&str; 16] = [
-    "member",
-    "actuated_pods_state",
-    "allocated_pods_state",
-    "checkpoints",
-    "config.yaml",
-    "cpu_manager_state",
-    "device-plugins",
-    "dra_manager_state",
-    "instance-config.yaml",
-    "kubeadm-flags.env",
-    "memory_manager_state",
-    "pki",
-    "plugins",
-    "plugins_registry",
-    "pod-resources",
-    "pods",
-];
-const NODE_RECORD: &str = "node.json";
-
-/// What `kubeadm reset` removes the signs of, kept for the steps that follow it and for a reset that is repeated.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct NodeRecord {
-    etcd_dir: Option<PathBuf>,
-}
-
-/// Records that the host is a node, if it is, and where its etcd has its data. Returns whether it ever was one.
-pub(super) fn note_node(dir: &Path, etcd_pod: Option<&str>) -> Result<bool, StepFailure> {
-    let path = dir.join(NODE_RECORD);
-    if etcd_pod.is_some() || (super::is_node() && !path.exists()) {
-        let record = NodeRecord { etcd_dir: etcd_pod.map(|pod| etcd_data_dir(pod).unwrap_or(ETCD_DIR).into()) };
-        disk::write_record(&path, &record)
-            .map_err(|error| StepFailure::new("recording the node's directories", error))?;
-    }
-    Ok(path.exists())
-}
-
-/// The names under which this claim's node has kept data in a mount at `point`. A reset unmounts it before kubeadm can
-/// empty it, since all else on it is someone else's.
-pub fn node_data_in(dir: &Path, point: &Path) -> io::Result<&'static [&'static str]> {
-    let Some(record) = disk::read_record::<NodeRecord>(&dir.join(NODE_RECORD))? else { return Ok(&[]) };
-    let is_at = |directory: &Path| files::resolve(directory).is_ok_and(|directory| directory == point);
-    let (of_etcd, of_kubelet) = NODE_DATA.split_at(1);
-    Ok(match record.etcd_dir {
-        Some(etcd_dir) if is_at(&etcd_dir) => of_etcd,
-        _ if is_at(Path::new(KUBELET_DIR)) => of_kubelet,
-        _ => &[],
-    })
-}
 
 #[derive(Debug, PartialEq)]
 enum Next<'a> {
@@ -90,15 +25,12 @@ enum Next<'a> {
 pub(super) async fn unmount(
     runner: &Runner,
     pre_claim: Option<&PreClaimState>,
-    etcd_pod: Option<&str>,
+    directories: &[PathBuf],
     reboot: &RebootRequired,
 ) -> Result<(), StepFailure> {
     let failed = |error: io::Error| StepFailure::new(STEP, error);
-    let directories = EMPTIED_BY_KUBEADM.into_iter().chain(etcd_pod.and_then(etcd_data_dir));
-    let directories = directories
-        .map(|directory| files::resolve(Path::new(directory)))
-        .collect::<io::Result<Vec<_>>>()
-        .map_err(failed)?;
+    let directories: io::Result<Vec<_>> = directories.iter().map(|directory| paths::resolve(directory)).collect();
+    let directories = directories.map_err(failed)?;
     let earlier = pre_claim.map(|pre_claim| &pre_claim.mount_points[..]);
     // One unmount can take others with it, so the table is read anew each time.
     for _ in 0..=mounts::table().map_err(failed)?.len() {
@@ -108,7 +40,7 @@ pub(super) async fn unmount(
             Next::Blocked { mount, directory } => {
                 let (mount, directory) = (mount.display(), directory.display());
                 let cause = format!(
-                    "{mount} was mounted before this host was claimed, but lies in {directory}, which kubeadm reset \
+                    "{mount} was mounted before this host was claimed, but lies in {directory}, which a reset \
                      empties; unmount it, or mount it elsewhere"
                 );
                 return Err(StepFailure::new(STEP, cause));
@@ -117,7 +49,7 @@ pub(super) async fn unmount(
     }
     Err(StepFailure::new(
         STEP,
-        format!("something keeps mounting under {KUBELET_DIR} or kubeadm's other directories; stop it"),
+        format!("something keeps mounting under {KUBELET_DIR} or the node's other directories; stop it"),
     ))
 }
 
@@ -170,15 +102,6 @@ fn next<'a>(table: &'a [Mount], directories: &'a [PathBuf], earlier: Option<&[Pa
     Next::Unmount(child.map_or(newest, |mount| &mount.point))
 }
 
-fn etcd_data_dir(pod: &str) -> Option<&str> {
-    pod.split_once("--data-dir=")?
-        .1
-        .lines()
-        .next()
-        .map(|rest| rest.trim_end_matches([' ', '"', '\'']))
-        .filter(|dir| dir.starts_with('/'))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -227,10 +150,5 @@ mod tests {
         let mount = |id, parent, point: &str| Mount { id, parent, point: point.into() };
         let table = [mount(2, 3, "/kubelet/pods/a/b"), mount(3, 1, "/kubelet/pods/a")];
         assert_eq!(next(&table, &["/kubelet".into()], None), Next::Unmount(Path::new("/kubelet/pods/a/b")));
-    }
-
-    #[test]
-    fn etcds_directory_may_be_another() {
-        assert_eq!(etcd_data_dir("    - --name=a\n    - --data-dir=/srv/my etcd\n    - --x\n"), Some("/srv/my etcd"));
     }
 }

@@ -19,7 +19,14 @@ fn item(name: &str, owners: &[&str], spec: Value) -> Item {
     let owners: Vec<_> =
         owners.iter().map(|uid| json!({"apiVersion": "", "kind": "", "name": "", "uid": uid})).collect();
     let metadata = json!({"name": short, "namespace": "n", "uid": name, "ownerReferences": owners});
-    let kind = Rc::new(Kind { resource, provider: None, served: Vec::new(), has_status: true });
+    let kind = Rc::new(Kind {
+        resource,
+        provider: None,
+        served: Vec::new(),
+        has_status: true,
+        is_namespaced: true,
+        has_move_label: kind == "HelmChartProxy",
+    });
     Item::new(&kind, from_value(json!({"metadata": metadata, "spec": spec})).unwrap())
 }
 
@@ -93,6 +100,38 @@ fn a_reference_from_outside_keeps_a_secret_but_never_a_cluster() {
     let plan = Graph::new(&items).plan("n", &["a"]);
     assert!(with_fate(&plan, MoveAction::Copy).contains("Secret/a-ca"));
     assert!(with_fate(&plan, MoveAction::Move).contains("Cluster/a"));
+}
+
+#[test]
+fn what_is_labelled_for_clusterctl_is_copied_and_each_cluster_takes_its_own_part_of_it() {
+    let labelled = |name: &str, owners: &[&str], key: &str, value: &str| {
+        let mut item = item(name, owners, json!({}));
+        item.object.metadata.labels = Some([(key.into(), value.into())].into());
+        item
+    };
+    let more = vec![
+        item("HelmChartProxy/cni", &[], json!({})),
+        labelled("HelmReleaseProxy/a", &["HelmChartProxy/cni"], names::CLUSTER_NAME, "a"),
+        labelled("HelmReleaseProxy/a-b", &["HelmChartProxy/cni"], names::CLUSTER_NAME, "a-b"),
+        labelled("ConfigMap/labelled", &[], crate::ctl::moving::item::MOVE, ""),
+    ];
+    let plan = Graph::new(&[namespace(), more].concat()).plan("n", &["a"]);
+    assert!(with_fate(&plan, MoveAction::Copy).is_superset(&["HelmChartProxy/cni", "ConfigMap/labelled"].into()));
+    assert!(with_fate(&plan, MoveAction::Move).contains("HelmReleaseProxy/a"));
+    assert!(plan.iter().all(|(item, _)| item.uid() != "HelmReleaseProxy/a-b"));
+}
+
+#[test]
+fn a_hosted_control_plane_is_known_by_its_status_or_by_having_no_machine() {
+    let is_refused = |has_machine: bool, status: Value| {
+        let mut items = cluster("a");
+        items[0].object.data["spec"]["controlPlaneRef"] = json!({"kind": "OtherControlPlane", "name": "a"});
+        items[1].object.data["status"] = status;
+        items[2].object.metadata.labels = has_machine.then(|| [(names::CONTROL_PLANE.into(), String::new())].into());
+        !crate::ctl::moving::checks::hosted_control_planes(&Graph::new(&items).plan("n", &["a"])).is_empty()
+    };
+    assert!(!is_refused(true, json!({})) && is_refused(false, json!({})));
+    assert!(is_refused(true, json!({"externalManagedControlPlane": true})));
 }
 
 #[test]

@@ -4,7 +4,8 @@ use super::api_server::ApiServer;
 use crate::{
     api::{
         Object, Reference,
-        host::{ByoHost, Claim},
+        core::Machine,
+        host::{ByoHost, Claim, Holder, Stage},
         machine::{ByoMachine, HostReuse, Pick},
         names::{self, MACHINE_FINALIZER},
     },
@@ -17,7 +18,8 @@ pub enum ClaimState {
     Held(Box<ByoHost>),
     /// The claim has just been written, and is held.
     Written(Box<ByoHost>),
-    /// The host is gone or has lost the claim. The machine has a providerID, so it may claim no other.
+    /// The host is gone or has lost the claim. The machine has a providerID or is in the agent's journal, so it may
+    /// claim no other.
     Lost,
     /// The ByoMachine has changed, so its watch will enqueue it again.
     Changed,
@@ -73,7 +75,9 @@ pub async fn verify(
     fits: impl Fn(&ByoHost) -> bool,
 ) -> Result<ClaimState> {
     let Some(pick) = byo_machine.spec.pick.clone() else { return Ok(ClaimState::Changed) };
-    if let Some(host) = cached.filter(|host| byo_machine.claim_on(host).is_some() && !pick.abandoned) {
+    if let Some(host) =
+        cached.filter(|host| byo_machine.claim_on(host).is_some() && !pick.abandoned && !is_hopeless(host))
+    {
         return hold(server, byo_machine, host).await;
     }
     let host = server.host(&pick.host).await?;
@@ -85,6 +89,10 @@ pub async fn verify(
     // An agent never accepts a claim that it has released.
     let can_start = |host: &ByoHost| !is_node && !host.has_released(&pick.claim_id) && fits(host);
     match host {
+        Some(host) if byo_machine.claim_on(&host).is_some() && is_hopeless(&host) && !is_node => {
+            server.update_host(&host, &with_claim(&host, None)).await?;
+            abandon_pick(server, byo_machine, &pick.host).await
+        }
         Some(host) if byo_machine.claim_on(&host).is_some() => hold(server, byo_machine, host).await,
         Some(host)
             if host.spec.claim.is_none()
@@ -96,9 +104,48 @@ pub async fn verify(
             let host = server.update_host(&host, &with_group(with_claim(&host, Some(claim)), byo_machine)).await?;
             Ok(ClaimState::Written(Box::new(host)))
         }
+        Some(host) if !pick.abandoned && is_in_journal(&host, byo_machine) => Ok(ClaimState::Lost),
         _ if is_node => Ok(ClaimState::Lost),
         _ => abandon_pick(server, byo_machine, &pick.host).await,
     }
+}
+
+/// Whether the agent will never accept `spec.claim`, since it has another that nobody has asked it to release. Such a
+/// claim was written on a status from a backup.
+fn is_hopeless(host: &ByoHost) -> bool {
+    let is_new = |claim: &&Claim| !claim.bootstrapped && claim.release.is_none();
+    host.spec.claim.as_ref().filter(is_new).zip(host.claim_status()).is_some_and(|(claim, in_journal)| {
+        in_journal.holder.id != claim.holder.id && in_journal.stage != Stage::Releasing
+    })
+}
+
+/// The pick for a claim on one of these hosts that was made for this very machine. `kubectl replace` drops a pick, and
+/// so does the restore of an etcd backup from before it.
+pub fn lost_pick(byo_machine: &ByoMachine, machine: &Machine, hosts: &[ByoHost]) -> Option<Pick> {
+    let claims = hosts.iter().flat_map(|host| host.live_claims().map(move |holder| (host, holder)));
+    let is_own = |(host, holder): &(&ByoHost, &Holder)| {
+        let has_its_node = names::host_of_provider_id(&machine.spec.provider_id) == Some(host.name());
+        holder.byo_machine == byo_machine.name() && (byo_machine.has_made(&holder.id) || has_its_node)
+    };
+    // One that an agent has taken up comes before one that it may never take.
+    let (host, holder) =
+        claims.filter(is_own).min_by_key(|(host, holder)| host.status_of_claim(&holder.id).is_none())?;
+    Some(Pick { host: host.name().into(), claim_id: holder.id.clone(), ..Pick::default() })
+}
+
+/// Writes a [`lost_pick`], with what else is lost along with it.
+pub async fn restore_pick(
+    server: &impl ApiServer,
+    byo_machine: &ByoMachine,
+    machine: &Machine,
+    pick: Pick,
+) -> Result<ByoMachine> {
+    let mut restored = with_finalizer(byo_machine, MACHINE_FINALIZER, true);
+    restored.spec.pick = Some(pick);
+    if restored.provider_id().is_none() {
+        restored.spec.requirements.provider_id = machine.spec.provider_id.clone();
+    }
+    server.update_byo_machine(byo_machine, &restored).await
 }
 
 /// Whether the agent reports this machine's claim in `status.agent.carries`, whatever `spec.claim` says.

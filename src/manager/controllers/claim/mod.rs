@@ -12,7 +12,7 @@ mod api_server;
 mod release;
 
 pub use self::{
-    acquire::{ClaimState, acquire, verify, with_claim, with_group},
+    acquire::{ClaimState, acquire, lost_pick, restore_pick, verify, with_claim, with_group},
     api_server::ApiServer,
     release::{Deletion, ReleaseOutcome, delete_machine, remove_released_claim},
 };

@@ -39,10 +39,6 @@ pub enum ReleaseOutcome {
     Orphaned,
 }
 
-fn is_paused_or_moving(object: &impl Object) -> bool {
-    object.has_paused_annotation() || object.is_moving_out()
-}
-
 /// Takes the deletion of a ByoMachine as far as it can go now, and leaves its latest version in `byo_machine`.
 pub async fn delete_machine(
     server: &impl ApiServer,
@@ -52,7 +48,7 @@ pub async fn delete_machine(
 ) -> Result<Deletion> {
     let live = server.byo_machine(byo_machine.name()).await?;
     let Some(live) =
-        live.filter(|live| live.is_deleting() && live.has_finalizer(MACHINE_FINALIZER) && !is_paused_or_moving(live))
+        live.filter(|live| live.is_deleting() && live.has_finalizer(MACHINE_FINALIZER) && !live.is_paused_or_moving())
     else {
         return Ok(Deletion::OnHold);
     };
@@ -83,11 +79,16 @@ async fn release_host(
         }
         (None, _) => return Ok(Deletion::Ended(ReleaseOutcome::NoHost)),
     };
+    let reset_commands = byo_machine.spec.requirements.reset_commands.clone();
     match &claim.release {
         Some(_) if host.has_released(&claim.holder.id) => Ok(Deletion::Ended(ReleaseOutcome::Clean)),
         Some(release) if is_overdue(release) => Ok(Deletion::Ended(ReleaseOutcome::Quarantined)),
-        Some(_) => Ok(Deletion::AwaitingAgent(Box::new(host))),
-        None => request_release(server, byo_machine, &host, claim, now).await,
+        Some(_) if claim.reset_commands == reset_commands => Ok(Deletion::AwaitingAgent(Box::new(host))),
+        Some(_) => {
+            let corrected = with_claim(&host, Some(Claim { reset_commands, ..claim }));
+            Ok(Deletion::AwaitingAgent(Box::new(server.update_host(&host, &corrected).await?)))
+        }
+        None => request_release(server, byo_machine, &host, Claim { reset_commands, ..claim }, now).await,
     }
 }
 
@@ -122,7 +123,8 @@ async fn request_release(
         paused("Machine", machine.name())
     } else if !machine.is_deleting() {
         let message = format!(
-            "Machine {} is not being deleted, so its node runs on. Delete the Machine, or run {}",
+            "Machine {} is not being deleted, so its node runs on, and nothing needs to be done. To wipe the node, \
+             delete the Machine, or run {}",
             machine.name(),
             command("drain", host)
         );

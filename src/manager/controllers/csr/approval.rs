@@ -1,5 +1,8 @@
 //! Who gets a certificate, as a pure function.
 
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 
 use super::enrollment_token::EnrollmentToken;
@@ -78,6 +81,18 @@ pub fn decide(
     }
 }
 
+/// How much longer a request may wait for an operator. Kubernetes never deletes one that has our waiting condition,
+/// until it is denied. And its agent has given up once its token has expired, so an approval could only do harm.
+pub fn time_to_approve(
+    request: &CertificateSigningRequest,
+    token: &EnrollmentToken,
+    now: Timestamp,
+) -> Option<Duration> {
+    let created = request.metadata.creation_timestamp.as_ref().map_or(now, |created| created.0);
+    let latest = created.saturating_add(SignedDuration::from_hours(24)).unwrap_or(created);
+    token.token().map_or(latest, |token| token.expiry().min(latest)).duration_since(now).try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
@@ -93,6 +108,20 @@ mod tests {
             PendingCsr::of(&from_value(json!({"spec": spec, "status": status})).unwrap()).is_some()
         };
         assert!(is_pending("KubectlApprove") && !is_pending("Approved by ByoAdmission Controller"));
+    }
+
+    #[test]
+    fn a_request_waits_for_a_day_at_most_and_no_longer_than_its_token_lasts() {
+        let metadata = json!({"creationTimestamp": "1970-01-01T00:00:00Z"});
+        let request = from_value(json!({"metadata": metadata, "spec": {"request": "", "signerName": ""}})).unwrap();
+        for (ttl, now, left) in
+            [(100, 40, Some(60)), (100, 101, None), (1_000_000, 400, Some(86_000)), (1_000_000, 86_401, None)]
+        {
+            let spec = json!({"apiserver": "", "certificate-authority-data": "", "ttlSeconds": ttl});
+            let token = EnrollmentToken::Valid(from_value(json!({"metadata": metadata, "spec": spec})).unwrap());
+            let found = time_to_approve(&request, &token, Timestamp::from_second(now).unwrap());
+            assert_eq!(found.map(|left| left.as_secs()), left, "{ttl} {now}");
+        }
     }
 
     #[test]

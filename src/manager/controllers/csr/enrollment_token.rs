@@ -41,7 +41,7 @@ impl EnrollmentToken {
         Ok(own.map_or(Self::Revoked, |token| Self::Valid(Box::new(token))))
     }
 
-    fn token(&self) -> Option<&BootstrapKubeconfig> {
+    pub fn token(&self) -> Option<&BootstrapKubeconfig> {
         if let Self::Valid(token) = self { Some(token) } else { None }
     }
 

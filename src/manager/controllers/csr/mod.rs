@@ -6,6 +6,7 @@ mod enrollment_token;
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition};
 use kube::{
     Api,
@@ -58,7 +59,14 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let enrollment_token = EnrollmentToken::of(&ctx, &request).await?;
     match approval::decide(&request, (&user, subject), host.as_ref(), &enrollment_token, &ctx.settings) {
         Approval::Deny(why) => return deny(&requests, &request, &why).await,
-        Approval::WaitForOperator(why) => return set_conditions(&requests, &request, &[WAITING_CONDITION], &why).await,
+        Approval::WaitForOperator(why) => {
+            let Some(left) = approval::time_to_approve(&request, &enrollment_token, Timestamp::now()) else {
+                let why = "nobody approved it before its token expired, or within a day; enroll again with a new token";
+                return deny(&requests, &request, why).await;
+            };
+            set_conditions(&requests, &request, &[WAITING_CONDITION], &why).await?;
+            return Ok(Action::RequeueAfter(left));
+        }
         Approval::WaitForHost => return Ok(Action::AwaitChange),
         Approval::Approve => {}
         Approval::RecordAndApprove => {

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use crate::{
     api::{
         Reference,
+        agent_protocol::InstallMode,
         condition::{
             COMPONENTS_INSTALLED, CORDONED, ConditionStatus, ConditionUpdate, Conditions, NODE_BOOTSTRAPPED, ONLINE,
             PREFLIGHT_PASSED, READY,
@@ -97,7 +98,7 @@ fn bootstrapped(host: &ByoHost, state: &HostState) -> ConditionUpdate {
 
 /// K8sComponentsInstallationSucceeded, on hosts where an installer runs.
 fn installed(host: &ByoHost, state: &HostState) -> Option<ConditionUpdate> {
-    host.agent().filter(|agent| !agent.skip_installation)?;
+    host.agent().filter(|_| host.agent_features().installation != InstallMode::Skip)?;
     Some(match host.claim_status().map(|claim_status| claim_status.stage) {
         None | Some(Stage::Releasing) => ConditionUpdate::mark_false(Reason::K8sNodeAbsent, ""),
         Some(Stage::Accepted | Stage::Installing) => ConditionUpdate::mark_false(state.ready.reason, ""),

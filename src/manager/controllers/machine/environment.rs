@@ -1,5 +1,7 @@
 //! The manager's caches, scheduler and clients, as the provisioning of one ByoMachine uses them.
 
+use kube::api::ListParams;
+
 use super::{
     installer::{self, NoSecret},
     provision::{Environment, Snapshot},
@@ -9,10 +11,11 @@ use crate::{
         Reference,
         condition::ConditionUpdate,
         host::{self, ByoHost},
+        names,
     },
     manager::{
         controllers::{context::Context, live_api_server::LiveApiServer, moved},
-        runtime::{Event, ObjectKey, Result},
+        runtime::{Event, ObjectKey, Result, WithStep},
         scheduler::{Connectivity, HostRequest, Priority, QueuePosition, ScheduleResult},
         workload::{Node, NodeChange, NodeLookup, NodeMatcher},
     },
@@ -41,8 +44,15 @@ impl<'a> Environment for LiveEnvironment<'a> {
         self.ctx.scheduler.liveness.of(host)
     }
 
-    fn new_claim_id(&self) -> String {
-        host::new_claim_id()
+    async fn list_claimed_hosts(&self) -> Result<Vec<ByoHost>> {
+        let ObjectKey { namespace, name } = self.byo_machine;
+        let selector = format!("{}={}", names::BYOMACHINE_NAME, names::label_value(&format!("{namespace}.{name}")));
+        let hosts = self.ctx.api::<ByoHost>(namespace).list(&ListParams::default().labels(&selector)).await;
+        Ok(hosts.step("list the ByoHosts of ByoMachine", self.byo_machine)?.items)
+    }
+
+    fn random_id(&self) -> String {
+        host::random_id()
     }
 
     fn publish(&self, snapshot: &Snapshot, event: Event) {
@@ -61,9 +71,8 @@ impl<'a> Environment for LiveEnvironment<'a> {
         self.position.keep();
     }
 
-    async fn create_installer_config(&self, snapshot: &Snapshot, template: &Reference) {
-        // A failure matters only if the host needs an installer, and `installation_secret` reports it then.
-        let _ = installer::ensure_config(self.ctx, &snapshot.byo_machine, &snapshot.owners.machine, template).await;
+    async fn create_installer_config(&self, snapshot: &Snapshot, template: &Reference) -> Result<(), NoSecret> {
+        installer::ensure_config(self.ctx, &snapshot.byo_machine, &snapshot.owners.machine, template).await.map(drop)
     }
 
     async fn installation_secret(&self, snapshot: &Snapshot) -> Result<Reference, NoSecret> {

@@ -7,6 +7,7 @@ mod outcome;
 pub mod placement;
 pub mod provision;
 mod status;
+mod unassigned;
 
 use std::sync::Arc;
 
@@ -55,9 +56,6 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
         (Err(error), ..) => Err(error),
         (Ok(PickRecovery::WaitingForHost(condition)), ..) => Ok(condition.into()),
         _ if byo_machine.is_deleting() => delete::run(&ctx, &mut byo_machine).await,
-        (_, Some(machine), Some(_)) if machine.is_deleting() && byo_machine.spec.pick.is_none() => {
-            Ok(Outcome::Unchanged)
-        }
         (_, Some(machine), Some(cluster)) => {
             return provision(&ctx, &position, byo_machine, owners(&ctx, machine, cluster)).await;
         }
@@ -90,7 +88,10 @@ async fn provision(
         cluster: ObjectKey::of(&owners.cluster),
     };
     let mut snapshot = Snapshot::new(byo_machine, owners, ctx.settings.watch_filter.clone(), Timestamp::now());
-    let result = provision::run(&environment, &mut snapshot).await;
+    let result = match unassigned::observe(ctx, &mut snapshot).await {
+        Ok(()) => provision::run(&environment, &mut snapshot).await,
+        Err(error) => Err(error),
+    };
 
     let (byo_machine, host) = (&snapshot.byo_machine, snapshot.held_host());
     if let Some(host) = host.filter(|_| snapshot.owners.machine.is_deleting()) {
@@ -120,7 +121,10 @@ async fn report(
         Err(error) => Some(ConditionUpdate::mark_false(Reason::RequestFailed, format!("Will retry: {error}"))),
     };
     if let Some(condition) = condition {
-        let updated = status::updated(byo_machine, &condition, host, Timestamp::now());
+        let mut updated = status::updated(byo_machine, &condition, host, Timestamp::now());
+        let template =
+            byo_machine.template_name().and_then(|name| ctx.templates.get(&ObjectKey::new(byo_machine.ns(), name)));
+        status::compare_with_template(&mut updated, template.as_ref(), Timestamp::now());
         ctx.byo_machines.update_status(byo_machine, &updated).await?;
         if let Some(event) = transition_event(byo_machine, &condition) {
             ctx.events.publish(byo_machine, event);

@@ -53,7 +53,7 @@ impl Owners {
 
 /// What keeps the machine out of the scheduling queue, like a Pod's scheduling gate.
 pub fn scheduling_gate(byo_machine: &ByoMachine, Owners { machine, cluster, .. }: &Owners) -> Option<ConditionUpdate> {
-    let (reason, message) = if byo_machine.provider_id().is_some() {
+    let (reason, message) = if byo_machine.provider_id().is_some() || !machine.spec.provider_id.is_empty() {
         let message = "This machine has a providerID but no assigned host, so it claims none. If v0.5.0 provisioned \
                        it, its ByoHost is gone, and its node is left alone. Otherwise remove providerID from its \
                        template and delete the Machine";
@@ -95,6 +95,10 @@ pub fn host_request(byo_machine: &ByoMachine, owners: &Owners, now: Timestamp) -
         name: machine.spec.failure_domain.clone(),
         advisory: chosen_by_provider && domains_are_discovered,
     };
+    let is_first_control_plane = machine.is_control_plane() && !cluster_has_nodes;
+    if is_first_control_plane && byo_cluster.as_ref().is_some_and(|it| it.spec.endpoint_on_host) {
+        request.address = cluster.spec.control_plane_endpoint.host.parse().ok();
+    }
     request.group = byo_machine.group(cluster.name());
     let has_preference = request.failure_domain.advisory || byo_machine.spec.requirements.host_reuse.is_some();
     request.may_wait = has_preference && now < preference_deadline(byo_machine);
@@ -123,7 +127,7 @@ pub fn claim_events(owners: &Owners, host: &ByoHost) -> Vec<Event> {
         );
         events.push(Event::warning("OutsideFailureDomain", note));
     }
-    if let Some(overlap) = overlap(&owners.ranges_to_avoid(), &host.subnets()) {
+    if let Some(overlap) = overlap(&owners.ranges_to_avoid(), &Vec::from_iter(host.interface_addresses())) {
         let note = format!(
             "ByoHost {name} is on {overlap}. Pods may not reach that subnet, and the host may lose its network. To \
              accept that, set spec.allowNetworkOverlap on the ByoCluster"

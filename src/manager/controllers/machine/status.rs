@@ -4,9 +4,9 @@ use jiff::Timestamp;
 
 use crate::api::{
     Object,
-    condition::{ConditionUpdate, Conditions, HOST_READY, PAUSED, READY},
+    condition::{ConditionUpdate, Conditions, HOST_READY, MATCHES_TEMPLATE, PAUSED, READY},
     host::ByoHost,
-    machine::{Address, ByoMachine},
+    machine::{Address, ByoMachine, ByoMachineTemplate},
     reason::Reason,
 };
 
@@ -65,4 +65,28 @@ pub fn updated(
         new.set_condition(r#type, update, now);
     }
     new
+}
+
+/// Sets or removes the condition MatchesTemplate. `template` is the one that the machine was made from, if it exists.
+pub fn compare_with_template(byo_machine: &mut ByoMachine, template: Option<&ByoMachineTemplate>, now: Timestamp) {
+    match template_drift(byo_machine, template) {
+        Some(drift) => byo_machine.set_condition(MATCHES_TEMPLATE, &drift, now),
+        None => byo_machine.status.conditions.retain(|condition| condition.r#type != MATCHES_TEMPLATE),
+    }
+}
+
+fn template_drift(byo_machine: &ByoMachine, template: Option<&ByoMachineTemplate>) -> Option<ConditionUpdate> {
+    let name = byo_machine.template_name().filter(|_| !byo_machine.is_deleting())?;
+    let Some(template) = template else {
+        let message = format!("ByoMachineTemplate {name} was deleted. If it is still in use, apply it again");
+        return Some(ConditionUpdate::mark_false(Reason::TemplateMissing, message));
+    };
+    let mut wanted = template.spec.template.spec.clone();
+    wanted.provider_id = byo_machine.spec.requirements.provider_id.clone();
+    let was_edited = template.metadata.generation > Some(1) && wanted != byo_machine.spec.requirements;
+    let message = format!(
+        "ByoMachineTemplate {name} was edited after this machine was made, which has no effect on it. Make the same \
+         edit here, or point the MachineDeployment or control plane at a new template, which replaces its machines"
+    );
+    was_edited.then(|| ConditionUpdate::mark_false(Reason::TemplateChanged, message))
 }

@@ -8,13 +8,14 @@ use crate::{
         Object, Reference,
         agent_protocol::InstallMode,
         condition::{Condition, ConditionUpdate, Conditions, HOST_READY, READY},
-        host::{ByoHost, Claim, Phase},
+        host::{ByoHost, Claim, Feature, Phase},
+        machine::Pick,
         names,
         reason::Reason,
     },
     manager::{
         controllers::{
-            claim::{ClaimState, with_claim, with_group},
+            claim::{ClaimState, lost_pick, with_claim, with_group},
             host,
             machine::{installer::NoSecret, outcome::Outcome, placement},
             moved,
@@ -33,6 +34,7 @@ pub enum Step<'a> {
     CheckForMove,
     CreateInstallerConfig(&'a Reference),
     Schedule(Box<HostRequest>),
+    ListClaimedHosts,
     FindNodes(&'a ByoHost),
     Claim {
         host: &'a ByoHost,
@@ -50,6 +52,7 @@ pub enum Step<'a> {
     },
 
     // These end the reconcile.
+    RestorePick(Pick),
     /// `meanwhile` is the outcome, unless the last attempt at this change has failed.
     ChangeNode {
         node: &'a Node,
@@ -73,7 +76,8 @@ pub fn decide(snapshot: &Snapshot) -> Step<'_> {
         (Some(ClaimState::Lost), Some(pick)) => {
             let message = format!(
                 "ByoHost {} is gone or no longer has this claim. The node is left alone, and is tied to this machine \
-                 again if its agent enrolls here. Otherwise delete the Machine",
+                 again once its agent is enrolled here and the host has no other claim. If the node is gone, delete \
+                 the Machine",
                 pick.host
             );
             Step::Report(Outcome::waiting(Reason::HostMissing, message))
@@ -84,11 +88,22 @@ pub fn decide(snapshot: &Snapshot) -> Step<'_> {
 
 fn claim_a_host(snapshot: &Snapshot) -> Step<'_> {
     let Snapshot { byo_machine, owners, results, now, .. } = snapshot;
+    if let Some(pick) =
+        lost_pick(byo_machine, &owners.machine, results.claimed_hosts.as_ref().unwrap_or(&snapshot.claimed_hosts))
+    {
+        return Step::RestorePick(pick);
+    }
+    if owners.machine.is_deleting() {
+        return Step::Report(Outcome::Unchanged);
+    }
     match &results.moved {
         // A Cluster that was applied again has an empty status, so one that is up is spared the request.
         None if !owners.cluster.is_up() => return Step::CheckForMove,
         Some(Some(moved)) => return Step::Report(Outcome::RequeueAfter(moved.clone(), moved::POLL_INTERVAL)),
         None | Some(None) => {}
+    }
+    if let Some(outcome) = &snapshot.held_back {
+        return Step::Report(outcome.clone());
     }
     if let Some(gate) = placement::scheduling_gate(byo_machine, owners) {
         return Step::Report(Outcome::Waiting(gate));
@@ -98,22 +113,35 @@ fn claim_a_host(snapshot: &Snapshot) -> Step<'_> {
         byo_machine.condition_reason(READY),
         Some(Reason::BYOHostsUnavailable | Reason::WaitingForReturningHost)
     );
-    if let Some(template) = &byo_machine.spec.requirements.installer_ref
+    if let Some(template) = byo_machine.spec.requirements.installer()
         && !is_queued
-        && !results.installer_config_requested
+        && results.installer_config.is_none()
     {
         return Step::CreateInstallerConfig(template);
     }
+    let installer_fault = match &results.installer_config {
+        Some(Err(NoSecret::Unusable(fault))) => Some(fault),
+        Some(Ok(()) | Err(NoSecret::Waiting(_))) | None => None,
+    };
+    let Some((request, result)) = &results.scheduled else {
+        let mut request = placement::host_request(byo_machine, owners, *now);
+        request.installer_is_unusable = installer_fault.is_some();
+        return Step::Schedule(Box::new(request));
+    };
 
-    let (request, namespace) = (placement::host_request(byo_machine, owners, *now), byo_machine.ns());
-    match &results.scheduled {
-        None => Step::Schedule(Box::new(request)),
-        Some(ScheduleResult::Unschedulable { diagnosis }) => {
+    let namespace = byo_machine.ns();
+    match result {
+        ScheduleResult::Unschedulable { .. } | ScheduleResult::AwaitHost { .. }
+            if let Some(fault) = installer_fault =>
+        {
+            Step::StayQueued(Outcome::RequeueAfter(fault.clone(), INSTALLER_POLL_INTERVAL))
+        }
+        ScheduleResult::Unschedulable { diagnosis } => {
             let message =
                 format!("{diagnosis}. Enroll or free a host in this namespace; see `byohctl host list -n {namespace}`");
             Step::StayQueued(Outcome::waiting(Reason::BYOHostsUnavailable, message))
         }
-        Some(ScheduleResult::AwaitHost { host, why }) => {
+        ScheduleResult::AwaitHost { host, why } => {
             let deadline = placement::preference_deadline(byo_machine);
             let message = format!(
                 "Waiting for host {host}, which {why}. At {deadline} any host will do; to go on now, run `byohctl host \
@@ -125,9 +153,13 @@ fn claim_a_host(snapshot: &Snapshot) -> Step<'_> {
                 now.duration_until(deadline).try_into().unwrap_or_default(),
             ))
         }
-        Some(ScheduleResult::Reserved(_)) => {
+        // The spec has been rewritten, so it may have had a pick whose claim the cache does not show yet.
+        ScheduleResult::Reserved(_) if byo_machine.metadata.generation > Some(1) && results.claimed_hosts.is_none() => {
+            Step::ListClaimedHosts
+        }
+        ScheduleResult::Reserved(_) => {
             // The claim has this version of the host as its precondition, so it is this version that must fit.
-            let Some(host) = results.reserved_host.as_ref().filter(|host| Candidate::of(host, true).fits(&request))
+            let Some(host) = results.reserved_host.as_ref().filter(|host| Candidate::of(host, true).fits(request))
             else {
                 return Step::StayQueued(Outcome::RequeueNow);
             };
@@ -149,13 +181,22 @@ fn provision_host<'a>(snapshot: &'a Snapshot, host: &'a ByoHost) -> Step<'a> {
         return Step::Report(Outcome::waiting(Reason::HostReleased, message));
     }
     let is_node = byo_machine.provider_id().is_some();
-    // Backfill the machine-group annotation on claims that lack it.
-    let is_frozen = host.has_paused_annotation() || host.is_moving_out();
-    let current = if is_frozen { host.clone() } else { with_group(host.clone(), byo_machine) };
+    // Backfill the machine-group annotation on claims that lack it, and pass on an edit of spec.resetCommands.
+    let mut current = host.clone();
+    if !host.is_paused_or_moving() {
+        current = with_group(current, byo_machine);
+        current
+            .spec
+            .claim
+            .iter_mut()
+            .for_each(|it| it.reset_commands = byo_machine.spec.requirements.reset_commands.clone());
+    }
     let Desired { host: desired, blocked } = if claim.bootstrapped {
         Desired { host: current, blocked: None }
     } else if is_node || host.protocol().kubeadm_succeeded(host, &claim.holder.id) {
-        Desired { host: with_claim(&current, Some(Claim { bootstrapped: true, ..claim.clone() })), blocked: None }
+        let bootstrapped =
+            current.spec.claim.clone().map(|it| Claim { bootstrapped: true, old_node: String::new(), ..it });
+        Desired { host: with_claim(&current, bootstrapped), blocked: None }
     } else if host.ns() != byo_machine.ns() {
         let message = format!(
             "v0.5.0 gave this machine host {}/{}, which may no longer read the Secrets of this namespace. Delete the \
@@ -165,7 +206,7 @@ fn provision_host<'a>(snapshot: &'a Snapshot, host: &'a ByoHost) -> Step<'a> {
         );
         Desired { host: current, blocked: Some(Outcome::waiting(Reason::ClaimAcrossNamespaces, message)) }
     } else {
-        match prepare_bootstrap(snapshot, host, current) {
+        match prepare_bootstrap(snapshot, host, claim, current) {
             Ok(desired) => desired,
             Err(first) => return first,
         }
@@ -201,14 +242,20 @@ struct Desired {
 
 /// Gives the agent each Secret once it may use it, and lets it try again after a reset. `Err` is a step that must
 /// run before this can be decided.
-fn prepare_bootstrap<'a>(snapshot: &'a Snapshot, host: &'a ByoHost, mut desired: ByoHost) -> Result<Desired, Step<'a>> {
+fn prepare_bootstrap<'a>(
+    snapshot: &'a Snapshot,
+    host: &'a ByoHost,
+    claim: &Claim,
+    mut desired: ByoHost,
+) -> Result<Desired, Step<'a>> {
     let (needs_data, awaited_reset) = (host.spec.bootstrap_secret.is_none(), host.awaited_reset());
     let mut blocked = None;
     // `kubeadm join` fails while a Node of the host's name exists.
     if needs_data || awaited_reset.is_some() {
         let allow_retry = |desired: &mut ByoHost| {
-            if let Some((claim, resets)) = desired.spec.claim.as_mut().zip(awaited_reset) {
-                claim.observed_resets = Some(resets);
+            if let Some(claim) = &mut desired.spec.claim {
+                claim.observed_resets = awaited_reset.or(claim.observed_resets);
+                claim.old_node.clear();
             }
         };
         match old_nodes(snapshot) {
@@ -222,6 +269,11 @@ fn prepare_bootstrap<'a>(snapshot: &'a Snapshot, host: &'a ByoHost, mut desired:
                 blocked = needs_data.then(|| Outcome::Waiting(unreachable.clone()));
                 // The cluster may be unreachable until this very host is its control plane again.
                 allow_retry(&mut desired);
+            }
+            OldNodes::Found(node) if !is_confirmed_as_old(host, claim, node) => {
+                if let Some(claim) = desired.spec.claim.as_mut().filter(|_| host.declares(Feature::ConfirmOldNode)) {
+                    claim.old_node = node.version();
+                }
             }
             OldNodes::Found(node) => {
                 let origin = if awaited_reset.is_some() { "a failed bootstrap" } else { "the host's earlier claim" };
@@ -253,6 +305,20 @@ fn prepare_bootstrap<'a>(snapshot: &'a Snapshot, host: &'a ByoHost, mut desired:
         },
     }
     Ok(Desired { host: desired, blocked })
+}
+
+/// Whether the host has taken up the claim, and has said that it is not this Node.
+///
+/// Any status may be from an etcd backup, and the host a node by now. Only an answer that names this version of the
+/// Node cannot be older than the Node.
+fn is_confirmed_as_old(host: &ByoHost, claim: &Claim, node: &Node) -> bool {
+    let id = &claim.holder.id;
+    host.protocol().awaits_bootstrap(host, id)
+        && if host.declares(Feature::ConfirmOldNode) {
+            host.status_of_claim(id).is_some_and(|status| status.old_node == node.version())
+        } else {
+            host.awaited_reset().is_some() || node.provider_id != names::provider_id(host.name(), id)
+        }
 }
 
 fn bootstrap_secret(snapshot: &Snapshot) -> Option<Reference> {

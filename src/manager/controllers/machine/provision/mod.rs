@@ -32,14 +32,17 @@ pub trait Environment {
     fn api_server(&self) -> &Self::ApiServer;
     fn cached_host(&self, key: &ObjectKey) -> Option<ByoHost>;
     fn connectivity(&self, host: &ObjectKey) -> Connectivity;
-    fn new_claim_id(&self) -> String;
+    /// From the API server: the hosts whose `spec.claim` has this machine's name.
+    async fn list_claimed_hosts(&self) -> Result<Vec<ByoHost>>;
+    /// The random part of a claim's ID.
+    fn random_id(&self) -> String;
     fn publish(&self, snapshot: &Snapshot, event: Event);
     async fn check_for_move(&self) -> Result<Option<ConditionUpdate>>;
 
     fn schedule(&self, priority: Priority, request: &HostRequest) -> ScheduleResult;
     fn stay_queued(&self);
 
-    async fn create_installer_config(&self, snapshot: &Snapshot, template: &Reference);
+    async fn create_installer_config(&self, snapshot: &Snapshot, template: &Reference) -> Result<(), NoSecret>;
     async fn installation_secret(&self, snapshot: &Snapshot) -> Result<Reference, NoSecret>;
 
     fn find_nodes(&self, host: &ByoHost) -> NodeLookup;
@@ -65,8 +68,7 @@ async fn apply_steps(environment: &impl Environment, snapshot: &mut Snapshot) ->
         match decide(snapshot) {
             Step::CheckForMove => snapshot.results.moved = Some(environment.check_for_move().await?),
             Step::CreateInstallerConfig(template) => {
-                environment.create_installer_config(snapshot, template).await;
-                snapshot.results.installer_config_requested = true;
+                snapshot.results.installer_config = Some(environment.create_installer_config(snapshot, template).await);
             }
             Step::Schedule(request) => {
                 let result =
@@ -75,11 +77,23 @@ async fn apply_steps(environment: &impl Environment, snapshot: &mut Snapshot) ->
                     snapshot.results.reserved_host =
                         environment.cached_host(&ObjectKey::new(snapshot.byo_machine.ns(), host));
                 }
-                snapshot.results.scheduled = Some(result);
+                snapshot.results.scheduled = Some((request, result));
+            }
+            Step::ListClaimedHosts => snapshot.results.claimed_hosts = Some(environment.list_claimed_hosts().await?),
+            Step::RestorePick(pick) => {
+                let event = Event::normal(
+                    "HostAssignmentRestored",
+                    format!("spec.pick was lost; ByoHost {} has the claim", pick.host),
+                );
+                snapshot.byo_machine =
+                    claim::restore_pick(server, &snapshot.byo_machine, &snapshot.owners.machine, pick).await?;
+                environment.publish(snapshot, event);
+                return Ok(Outcome::Unchanged);
             }
             Step::FindNodes(host) => snapshot.results.nodes = Some(environment.find_nodes(host)),
             Step::Claim { host, bootstrap_secret } => {
-                let (host, new_claim) = (host.clone(), new_claim(snapshot, environment.new_claim_id()));
+                let id = snapshot.byo_machine.new_claim_id(&environment.random_id());
+                let (host, new_claim) = (host.clone(), new_claim(snapshot, id));
                 let bootstrap_secret = bootstrap_secret.map(|secret| *secret);
                 let host =
                     claim::acquire(server, &mut snapshot.byo_machine, &host, new_claim, bootstrap_secret).await?;
@@ -174,7 +188,10 @@ fn new_claim(Snapshot { byo_machine, owners, .. }: &Snapshot, id: String) -> Cla
             .as_ref()
             .map(|it| it.spec.bundle_lookup_base_registry.clone())
             .unwrap_or_default(),
+        skip_installation: byo_machine.spec.requirements.skip_installation,
+        reset_commands: byo_machine.spec.requirements.reset_commands.clone(),
         observed_resets: Some(0),
+        old_node: String::new(),
         bootstrapped: false,
         release: None,
     }

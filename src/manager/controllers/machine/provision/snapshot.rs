@@ -7,9 +7,9 @@ use crate::{
     manager::{
         controllers::{
             claim::ClaimState,
-            machine::{installer::NoSecret, placement::Owners},
+            machine::{installer::NoSecret, outcome::Outcome, placement::Owners},
         },
-        scheduler::{Connectivity, ScheduleResult},
+        scheduler::{Connectivity, HostRequest, ScheduleResult},
         workload::NodeLookup,
     },
 };
@@ -21,6 +21,10 @@ pub struct Snapshot {
     pub owners: Owners,
     pub watch_filter: WatchFilter,
     pub now: Timestamp,
+    /// While the machine has no pick: the cached hosts with a live claim in its name.
+    pub claimed_hosts: Vec<ByoHost>,
+    /// While the machine has no pick: what outside its own objects keeps it from taking a host.
+    pub held_back: Option<Outcome>,
     pub results: StepResults,
 }
 
@@ -30,9 +34,11 @@ pub struct StepResults {
     /// `CheckForMove`: the condition to report, if the cluster has been moved away.
     pub moved: Option<Option<ConditionUpdate>>,
     /// `CreateInstallerConfig`.
-    pub installer_config_requested: bool,
+    pub installer_config: Option<Result<(), NoSecret>>,
+    /// `ListClaimedHosts`.
+    pub claimed_hosts: Option<Vec<ByoHost>>,
     /// `Schedule`.
-    pub scheduled: Option<ScheduleResult>,
+    pub scheduled: Option<(Box<HostRequest>, ScheduleResult)>,
     /// `Schedule`: the reserved host, as the cache has it.
     pub reserved_host: Option<ByoHost>,
     /// `Claim` or `VerifyClaim`.
@@ -59,7 +65,15 @@ pub enum NodeDeletion {
 
 impl Snapshot {
     pub fn new(byo_machine: ByoMachine, owners: Owners, watch_filter: WatchFilter, now: Timestamp) -> Self {
-        Self { byo_machine, owners, watch_filter, now, results: StepResults::default() }
+        Self {
+            byo_machine,
+            owners,
+            watch_filter,
+            now,
+            claimed_hosts: Vec::new(),
+            held_back: None,
+            results: StepResults::default(),
+        }
     }
 
     /// The host, once it is known to have this machine's claim.

@@ -36,7 +36,7 @@ fn new_machine() -> Snapshot {
 
 fn reserved() -> Snapshot {
     let mut snapshot = new_machine();
-    snapshot.results.scheduled = Some(ScheduleResult::Reserved("h".into()));
+    is_scheduled(&mut snapshot, ScheduleResult::Reserved("h".into()));
     snapshot.results.reserved_host = Some(free_host());
     snapshot
 }
@@ -63,6 +63,10 @@ fn bootstrapped() -> Snapshot {
     host(&mut snapshot).spec.claim.as_mut().unwrap().bootstrapped = true;
     agent_reports(&mut snapshot, "Provisioned", 0);
     snapshot
+}
+
+fn is_scheduled(snapshot: &mut Snapshot, result: ScheduleResult) {
+    snapshot.results.scheduled = Some((Box::default(), result));
 }
 
 fn host(snapshot: &mut Snapshot) -> &mut ByoHost {
@@ -177,16 +181,56 @@ fn a_machine_is_scheduled_once_nothing_gates_it() {
             (&[|it| it.owners.machine.spec.bootstrap.data_secret_name.clear()], "WaitingForBootstrapDataSecret"),
             (&[has_provider_id], "ProviderIDWithoutHost"),
             (&[has_installer], "CreateInstallerConfig"),
-            (&[has_installer, |it| it.results.installer_config_requested = true], "Schedule"),
+            (&[has_installer, |it| it.results.installer_config = Some(Ok(()))], "Schedule"),
             (&[has_installer, was_unschedulable], "Schedule"),
+            (&[has_installer, |it| it.byo_machine.spec.requirements.skip_installation = true], "Schedule"),
             (
-                &[|it| it.results.scheduled = Some(ScheduleResult::Unschedulable { diagnosis: "".into() })],
+                &[
+                    |it| {
+                        it.results.installer_config = Some(Err(NoSecret::Unusable(failure(Reason::InstallerUnusable))))
+                    },
+                    |it| is_scheduled(it, ScheduleResult::Unschedulable { diagnosis: "".into() }),
+                ],
+                "StayQueued InstallerUnusable for 5 s",
+            ),
+            (&[|it| it.held_back = Some(Outcome::waiting(Reason::EndpointInUse, ""))], "EndpointInUse"),
+            (&[|it| it.owners.machine.spec.provider_id = PROVIDER_ID.into()], "ProviderIDWithoutHost"),
+            (
+                &[|it| is_scheduled(it, ScheduleResult::Unschedulable { diagnosis: "".into() })],
                 "StayQueued BYOHostsUnavailable",
             ),
             (
-                &[|it| it.results.scheduled = Some(ScheduleResult::AwaitHost { host: "h".into(), why: "" })],
+                &[|it| is_scheduled(it, ScheduleResult::AwaitHost { host: "h".into(), why: "" })],
                 "StayQueued WaitingForReturningHost for 60 s",
             ),
+        ],
+    );
+}
+
+#[test]
+fn a_machine_that_has_lost_its_pick_gets_its_host_back_and_a_namesake_does_not() {
+    let host_has_its_claim: Change = |it| {
+        let claim = new_claim(it, it.byo_machine.new_claim_id("random"));
+        it.claimed_hosts = vec![claim::with_claim(&free_host(), Some(claim))];
+    };
+    let is_another_object: Change = |it| it.byo_machine.metadata.uid = Some("another".into());
+    let is_released: Change = |it| {
+        it.claimed_hosts[0].spec.claim.as_mut().unwrap().release =
+            from_value(json!({"requestedAt": "2026-01-01T00:00:00Z"})).unwrap();
+    };
+    let was_rewritten: Change = |it| it.byo_machine.metadata.generation = Some(3);
+    check(
+        reserved,
+        &[
+            (&[host_has_its_claim], "RestorePick"),
+            (&[host_has_its_claim, is_released], "FindNodes"),
+            (&[host_has_its_claim, is_another_object], "FindNodes"),
+            (
+                &[host_has_its_claim, is_another_object, |it| it.owners.machine.spec.provider_id = PROVIDER_ID.into()],
+                "RestorePick",
+            ),
+            (&[was_rewritten], "ListClaimedHosts"),
+            (&[was_rewritten, |it| it.results.claimed_hosts = Some(Vec::new())], "FindNodes"),
         ],
     );
 }
@@ -231,7 +275,10 @@ fn a_pick_is_verified_before_anything_else() {
 
 #[test]
 fn an_old_node_is_deleted_before_the_agent_gets_the_bootstrap_data() {
-    let has_old_node: Change = |it| nodes_are(it, &[PROVIDER_ID]);
+    let has_old_node: Change = |it| {
+        nodes_are(it, &["byoh://h/before"]);
+        agent_reports(it, "Accepted", 0);
+    };
     let deletion_fails: Change =
         |it| it.results.old_node = Some(NodeDeletion::Failed(failure(Reason::WorkloadClusterUnreachable)));
     check(
@@ -247,6 +294,34 @@ fn an_old_node_is_deleted_before_the_agent_gets_the_bootstrap_data() {
             (&[has_old_node, deletion_fails], "WorkloadClusterUnreachable"),
             // An API server that drops the field, as with outdated CRDs, must not cause a loop.
             (&[|it| nodes_are(it, &[]), |it| it.results.host_updated = true], "BootstrapDataSecretUnavailable"),
+        ],
+    );
+}
+
+#[test]
+fn a_node_is_deleted_only_when_the_host_has_confirmed_that_very_version_as_old() {
+    let has_node: Change = |it| nodes_are(it, &[""]);
+    let has_accepted: Change = |it| agent_reports(it, "Accepted", 0);
+    let can_confirm: Change =
+        |it| host(it).status.report.agent.as_mut().unwrap().declared_features = crate::api::host::Feature::all();
+    let was_asked: Change = |it| host(it).spec.claim.as_mut().unwrap().old_node = node("").version();
+    let has_confirmed: Change =
+        |it| host(it).status.report.agent.as_mut().unwrap().carries.as_mut().unwrap().old_node = node("").version();
+    let node_has_changed: Change = |it| {
+        let Some(NodeLookup::Found { nodes, .. }) = &mut it.results.nodes else { panic!("no Node") };
+        nodes[0].resource_version = Some("2".into());
+    };
+    check(
+        claimed,
+        &[
+            // The status is from before the claim, so perhaps from a backup.
+            (&[has_node], "BootstrapDataSecretUnavailable"),
+            (&[has_accepted, |it| nodes_are(it, &[PROVIDER_ID])], "BootstrapDataSecretUnavailable"),
+            (&[has_node, can_confirm, has_accepted], "UpdateHost oldNode"),
+            (&[has_node, can_confirm, has_accepted, was_asked], "RemovingOldNode"),
+            (&[has_node, can_confirm, has_accepted, was_asked, has_confirmed], "DeleteOldNode"),
+            (&[has_node, can_confirm, has_accepted, was_asked, has_confirmed, node_has_changed], "UpdateHost oldNode"),
+            (&[can_confirm, has_accepted, was_asked, |it| nodes_are(it, &[])], "UpdateHost bootstrapSecret oldNode"),
         ],
     );
 }

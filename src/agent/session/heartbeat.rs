@@ -1,0 +1,102 @@
+//! Renewing the host's Lease.
+//!
+//! Each renewal has the last one's resourceVersion as a precondition. A conflict shows that the management cluster was
+//! restored from a backup, or that another host renews the same Lease.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use rustls::CertificateError;
+use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Shared;
+use crate::{
+    agent::{channels::HeartbeatResult, credentials::Credentials, metrics},
+    api::names,
+    client::{Backoff, Diagnose, describe},
+};
+
+/// How long a heartbeat waits for the status. A hung disk can keep that from being written at all.
+const TIME_TO_REPORT: Duration = Duration::from_secs(5);
+
+pub(super) async fn send(shared: Arc<Shared>) {
+    let Credentials { client, user, .. } = &*shared.credentials;
+    let (leases, name) = (Api::<Lease>::namespaced(client.clone(), &user.namespace), names::access_name(&user.host));
+    let (mut backoff, mut last_fault, mut version) = (Backoff::for_requests(), None, None::<String>);
+    wait_for_report(&shared, 1).await;
+    loop {
+        let mut patch = json!({"spec": {"holderIdentity": user.host, "renewTime": MicroTime(Timestamp::now())}});
+        if let Some(version) = &version {
+            patch["metadata"] = json!({"resourceVersion": version});
+        }
+        match leases.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
+            Ok(lease) => {
+                backoff.reset();
+                version = lease.metadata.resource_version;
+                shared.set_heartbeat(HeartbeatResult::Accepted);
+                metrics::heartbeat(HeartbeatResult::Accepted);
+                if last_fault.take().is_some() {
+                    tracing::info!("the management cluster answers again");
+                    // A watch that was cut off may not find out for minutes.
+                    shared.list_again.notify_one();
+                }
+                let seconds = lease.spec.and_then(|spec| spec.lease_duration_seconds).unwrap_or(90).max(1);
+                let offline_after = Duration::from_secs(seconds.unsigned_abs().into());
+                shared.duplicates.lock().set_offline_after(offline_after);
+                sleep(offline_after.div_f64(3.0 + fastrand::f64() / 2.0)).await;
+            }
+            Err(error) if error.is_conflict() && version.take().is_some() => {
+                shared.duplicates.lock().lease_was_overwritten(Instant::now());
+                let lists = shared.watched.borrow().as_ref().map_or(0, |watched| watched.lists);
+                shared.list_again.notify_one();
+                wait_for_report(&shared, lists + 1).await;
+            }
+            Err(error) => {
+                let heartbeat =
+                    if error.code() == Some(403) { HeartbeatResult::Refused } else { HeartbeatResult::Failed };
+                shared.set_heartbeat(heartbeat);
+                metrics::heartbeat(heartbeat);
+                let fault = explain(&error, shared.credentials.expires);
+                if last_fault.replace(fault.clone()) != Some(fault.clone()) {
+                    tracing::warn!("no heartbeat: {fault}");
+                }
+                backoff.wait().await;
+            }
+        }
+    }
+}
+
+/// A heartbeat makes the host claimable, so an outdated status is corrected first.
+async fn wait_for_report(shared: &Shared, lists: u64) {
+    let mut reported = shared.reported.subscribe();
+    let _ = timeout(TIME_TO_REPORT, reported.wait_for(|reported| *reported >= lists)).await;
+}
+
+/// Why a heartbeat failed, and what to do where a person must act.
+fn explain(error: &kube::Error, expires: Timestamp) -> String {
+    use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
+    const RENEW: &str = "give the agent a new bootstrap kubeconfig from `byohctl token create`";
+    match (error.code(), error.certificate_fault()) {
+        (Some(403), _) => format!(
+            "this host's ByoHost was deleted or moved, or has another key now. The host is left as it is; unless it \
+             was handed over, {RENEW}"
+        ),
+        (Some(401), _) => format!(
+            "the management cluster does not accept this host's certificate, which is good until {expires}. If that \
+             has passed, or the cluster's authority was rotated, {RENEW}"
+        ),
+        (_, Some(Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. })) => {
+            "the API server's certificate is not valid at this host's time; check this host's clock".into()
+        }
+        (_, Some(fault)) => {
+            format!("the API server's certificate is not trusted ({fault}). If its authority was rotated, {RENEW}")
+        }
+        _ => describe(error),
+    }
+}

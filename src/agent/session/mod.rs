@@ -1,0 +1,112 @@
+//! The agent's whole traffic under one set of credentials: a watch on its ByoHost, its status, and its Lease.
+
+mod duplicate;
+mod heartbeat;
+mod status;
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use kube::{
+    Api,
+    runtime::watcher::{self, Event},
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+};
+
+use self::duplicate::DuplicateDetector;
+pub use self::status::report;
+use super::{
+    channels::{HeartbeatResult, WatchedHost, WorkerStatus},
+    credentials::Credentials,
+    flags::Flags,
+    metrics,
+};
+use crate::{
+    api::host::{ByoHost, HeldHandover},
+    client::{self, describe},
+};
+
+pub struct Session<'a> {
+    pub flags: &'a Flags,
+    pub credentials: &'a Arc<Credentials>,
+    pub watched: &'a watch::Sender<Option<WatchedHost>>,
+    /// Whether no other host is found to be this ByoHost.
+    pub sole_agent: &'a watch::Sender<bool>,
+    pub progress: &'a watch::Receiver<Option<WorkerStatus>>,
+    pub heartbeat: &'a watch::Sender<HeartbeatResult>,
+    pub handover: watch::Receiver<Option<HeldHandover>>,
+}
+
+/// What the watch, the heartbeat and the status share.
+struct Shared {
+    credentials: Arc<Credentials>,
+    watched: watch::Sender<Option<WatchedHost>>,
+    heartbeat: watch::Sender<HeartbeatResult>,
+    /// Has the watch start over with a list.
+    list_again: Notify,
+    /// The last [`WatchedHost::lists`] after which the status was found or made right.
+    reported: watch::Sender<u64>,
+    duplicates: Mutex<DuplicateDetector>,
+}
+
+impl Session<'_> {
+    /// Never returns.
+    pub async fn run(&self) {
+        metrics::certificate(self.credentials.renew_at, self.credentials.expires);
+        let shared = Arc::new(Shared {
+            credentials: self.credentials.clone(),
+            watched: self.watched.clone(),
+            heartbeat: self.heartbeat.clone(),
+            list_again: Notify::new(),
+            reported: watch::Sender::new(0),
+            duplicates: Mutex::default(),
+        });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(watch_host(shared.clone()));
+        tasks.spawn(heartbeat::send(shared.clone()));
+        // A task's panic is passed on, and ends the agent.
+        tokio::join!(tasks.join_all(), status::keep_current(self, &shared));
+    }
+}
+
+impl Shared {
+    fn hosts(&self) -> Api<ByoHost> {
+        Api::namespaced(self.credentials.client.clone(), &self.credentials.user.namespace)
+    }
+
+    fn set_heartbeat(&self, heartbeat: HeartbeatResult) {
+        self.heartbeat.send_if_modified(|known| std::mem::replace(known, heartbeat) != heartbeat);
+    }
+}
+
+async fn watch_host(shared: Arc<Shared>) {
+    let config = watcher::Config::default().fields(&format!("metadata.name={}", shared.credentials.user.host));
+    let publish = |host: Option<ByoHost>, lists| {
+        let client = shared.credentials.client.clone();
+        shared.watched.send_replace(host.map(|host| WatchedHost { host: Arc::new(host), client, lists }));
+    };
+    let (mut events, mut listed, mut lists) = (client::watch(shared.hosts(), config.clone()), None, 0);
+    loop {
+        tokio::select! {
+            Some(event) = events.next() => match event {
+                Ok(Event::Init) => listed = None,
+                Ok(Event::InitApply(host)) => listed = Some(host),
+                Ok(Event::InitDone) => {
+                    lists += 1;
+                    publish(listed.take(), lists);
+                }
+                Ok(Event::Apply(host)) => publish(Some(host), lists),
+                Ok(Event::Delete(_)) => {
+                    publish(None, lists);
+                    shared.set_heartbeat(HeartbeatResult::Refused);
+                }
+                Err(error) => tracing::debug!("cannot watch the ByoHost: {}", describe(&error)),
+            },
+            () = shared.list_again.notified() => events = client::watch(shared.hosts(), config.clone()),
+        }
+    }
+}
