@@ -159,7 +159,7 @@ async fn add_cluster(site: &Site<'_>, name: &str, byo_cluster: Value) -> Result<
 
 async fn an_externally_managed_cluster_is_not_written_to() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "external").await?;
-    let spec = json!({"controlPlaneEndpoint": {"host": "192.0.2.1", "port": 0}});
+    let spec = json!({"controlPlaneEndpoint": {"host": "192.0.2.1", "port": 0}, "allowSharedEndpoint": true});
     add_cluster(
         &site,
         "theirs",
@@ -183,7 +183,7 @@ async fn a_cluster_without_an_endpoint_says_so() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "endpoint").await?;
     add_cluster(&site, CLUSTER, json!({})).await?;
     site.until_reason("ByoCluster", CLUSTER, "EndpointMissing", "spec.controlPlaneEndpoint.host").await?;
-    site.patch("ByoCluster", CLUSTER, json!({"spec": {"controlPlaneEndpoint": {"host": "192.0.2.1"}}})).await?;
+    site.patch("ByoCluster", CLUSTER, json!({"spec": {"controlPlaneEndpoint": {"host": "192.0.2.2"}}})).await?;
     site.until("Cluster", CLUSTER, "has the endpoint", |cluster| {
         cluster["spec"]["controlPlaneEndpoint"]["port"] == 6443
     })

@@ -187,7 +187,7 @@ async fn e2e_a_real_node_that_cannot_reach_its_cluster_ends_as_it_began() -> Res
     let management = shared().await?;
     let namespace = management.namespace("cleanup").await?;
     let host = RealHost::boot(&unique("real"), KUBERNETES).await?;
-    run(&host, "echo precious >/srv/file; iptables -N CUT; iptables -A INPUT -j CUT").await?;
+    run(&host, "mkdir -p /var/lib/kubelet; echo precious | tee /srv/file /var/lib/kubelet/config.json; iptables -N CUT; iptables -A INPUT -j CUT").await?;
     let before = host.run(&state).ok().await?;
 
     host.enroll(&management.bootstrap_kubeconfig(&namespace).await?, &namespace, &["--skip-installation"]).await?;

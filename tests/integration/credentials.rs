@@ -109,8 +109,11 @@ async fn a_wrong_clock_is_named_or_does_not_matter() -> Result<()> {
     let is_online = |wanted: &'static str| move |it: &Value| condition(it, "Online")["status"] == wanted;
     for year in [2200, 2001] {
         site.until("ByoHost", &host.name, "is offline", is_online("False")).await?;
-        let beat = Patch::Merge(json!({"spec": {"renewTime": format!("{year}-01-01T00:00:00.000000Z")}}));
-        leases.patch(&format!("byoh-host-{}", host.name), &PatchParams::default(), &beat).await?;
+        // A time that has gone back may be from a backup, so it takes two.
+        for second in 0..2 {
+            let beat = Patch::Merge(json!({"spec": {"renewTime": format!("{year}-01-01T00:00:0{second}.000000Z")}}));
+            leases.patch(&format!("byoh-host-{}", host.name), &PatchParams::default(), &beat).await?;
+        }
         site.until("ByoHost", &host.name, "is online", is_online("True")).await?;
     }
     Ok(())

@@ -24,6 +24,7 @@ macro_rules! tests {
     };
 }
 
+mod accidents;
 mod admission;
 mod bootstrap;
 mod chaos;
@@ -52,6 +53,7 @@ mod networks;
 mod outage;
 mod packages;
 mod preflight;
+mod proxy;
 mod real_cluster;
 mod release;
 mod scheduling;
@@ -65,6 +67,7 @@ mod times;
 mod vm;
 
 const MODULES: &[fn() -> Vec<Trial>] = &[
+    accidents::tests,
     admission::tests,
     bootstrap::tests,
     chaos::tests,

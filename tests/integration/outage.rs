@@ -1,6 +1,6 @@
 //! The management cluster's own troubles, for which no host may be blamed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use byoh_lab::{Hook, Management, Options, api, eventually};
@@ -8,9 +8,33 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use crate::ctl::ends;
-use crate::support::{SKIP, Site, condition, gate};
+use crate::proxy::Proxy;
+use crate::support::{JOIN, SKIP, Site, cloud_config, condition, gate};
 
-tests![e2e_an_outage_and_an_undecodable_host_harm_no_other];
+tests![e2e_an_outage_and_an_undecodable_host_harm_no_other, e2e_connections_that_die_in_silence_blame_no_host];
+
+async fn e2e_connections_that_die_in_silence_blame_no_host() -> Result<()> {
+    // With an election, the manager would find out through its own Lease.
+    let manager_args = vec!["--host-offline-after=15s".into(), "--leader-elect=false".into()];
+    let management = Management::start(Options { manager_args, ..Options::default() }).await?;
+    let proxy = Proxy::start(management.address()).await?;
+    management
+        .manager()
+        .start(&[&format!("--kubeconfig={}", proxy.kubeconfig_for(management.manager())?.display())])
+        .await?;
+    let site = Site::on(&management, "silent").await?;
+    let host = site.host(&[SKIP]).await?;
+    let online = async || anyhow::Ok(condition(&site.get("ByoHost", &host.name).await?, "Online").clone());
+    let (before, start) = (online().await?, Instant::now());
+
+    proxy.silence_all_connections();
+    site.machine("m", json!({}), &cloud_config(&[JOIN])).await?;
+    site.until("ByoMachine", "m", "is noticed", |it| it["status"].is_object()).await?;
+    eprintln!("the manager was blind for {:.0?}", start.elapsed());
+    site.until_running("m").await?;
+    assert_eq!(online().await?, before);
+    Ok(())
+}
 
 async fn e2e_an_outage_and_an_undecodable_host_harm_no_other() -> Result<()> {
     let manager_args = vec!["--host-offline-after=20s".into(), "--release-timeout=25s".into()];

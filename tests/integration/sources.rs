@@ -124,8 +124,10 @@ async fn a_config_of_v0_5_0_keeps_its_secret_and_loses_its_finalizer() -> Result
 async fn a_failed_download_reaches_the_machine() -> Result<()> {
     let (site, mirror) = (Site::new("download").await?, Mirror::start().await?);
     let host = site.host(&[]).await?;
-    machine_with_installer(&site, json!({"mirror": "files.example"}), &[JOIN]).await?;
-    site.until_reason("ByoMachine", "m", "InstallationSecretNotAvailable", "Correct the mirror").await?;
+    machine_with_installer(&site, json!({"mirror": "/srv/nothing"}), &[JOIN]).await?;
+    site.until_reason("ByoMachine", "m", "K8sComponentsInstallationFailed", "/srv/nothing").await?;
+    site.patch(CONFIG, "m", json!({"spec": {"mirror": "files.example"}})).await?;
+    site.until_reason(CONFIG, "m", "InvalidSpec", "Correct the mirror").await?;
 
     let fails_with = async |spec: Value, parts: [&str; 3]| -> Result<()> {
         site.patch(CONFIG, "m", json!({"spec": spec})).await?;

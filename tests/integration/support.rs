@@ -140,7 +140,12 @@ impl<'a> Site<'a> {
         let secret = json!({"metadata": {"labels": labels}, "type": "cluster.x-k8s.io/secret", "stringData": {"value": kubeconfig}});
         self.apply("Secret", &format!("{name}-kubeconfig"), secret).await?;
         let endpoint = json!({"host": endpoint, "port": 0});
-        self.apply("ByoCluster", name, json!({"spec": {"controlPlaneEndpoint": endpoint}})).await?;
+        self.apply(
+            "ByoCluster",
+            name,
+            json!({"spec": {"controlPlaneEndpoint": endpoint, "allowSharedEndpoint": true}}),
+        )
+        .await?;
         let reference = json!({"apiVersion": OURS, "kind": "ByoCluster", "name": name});
         self.apply("Cluster", name, json!({"spec": {"infrastructureRef": reference}})).await?;
         self.until("Cluster", name, "has its infrastructure", |cluster| {

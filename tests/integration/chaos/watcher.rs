@@ -1,10 +1,12 @@
-//! Holds every version of every ByoHost, and the hosts' disks, to promises 1 and 3.
+//! Holds every version of every ByoHost, the Nodes and the hosts' disks to promises 1, 2 and 3.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use byoh_lab::Management;
 use futures::StreamExt;
+use kube::api::{Api, DynamicObject};
 use kube::runtime::{WatchStreamExt, watcher};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -20,6 +22,7 @@ struct History {
     claims: HashMap<String, Value>,
     /// The one host that each ByoMachine has ever had a claim on.
     host_of: HashMap<String, String>,
+    claim_ids: HashSet<String>,
     breaches: Vec<String>,
 }
 
@@ -32,7 +35,8 @@ impl History {
         if before.is_object() && before["id"] != claim["id"] && is_continuous && !(claim.is_null() && was_released) {
             self.breaches.push(format!("{name} went from {before} to {claim} with no confirmed release"));
         }
-        if claim.is_object() {
+        if claim.is_object() && claim["release"].is_null() {
+            self.claim_ids.insert(text(&claim["id"]).into());
             let first = self.host_of.entry(text(&claim["byoMachine"]).into()).or_insert(name.into());
             if first != name {
                 self.breaches.push(format!("{} got both {first} and {name}", claim["byoMachine"]));
@@ -43,37 +47,73 @@ impl History {
 
 pub struct Watcher {
     history: Arc<Mutex<History>>,
-    machines: kube::Api<kube::api::DynamicObject>,
-    _watch: JoinSet<()>,
+    machines: Api<DynamicObject>,
+    nodes: Api<DynamicObject>,
+    /// Their nodes may have been wiped, although they exist again.
+    deleted_before_a_restore: HashSet<String>,
+    watch: JoinSet<()>,
 }
 
 impl Watcher {
-    pub fn start(site: &Site) -> Self {
-        let history = Arc::new(Mutex::new(History::default()));
+    pub fn start(site: &Site, workload: &Management) -> Self {
+        let mut watcher = Self {
+            history: Arc::default(),
+            machines: site.api("Machine"),
+            nodes: site.api_as(&workload.client(), "Node"),
+            deleted_before_a_restore: HashSet::new(),
+            watch: JoinSet::new(),
+        };
+        watcher.watch_hosts(site);
+        watcher
+    }
+
+    fn watch_hosts(&mut self, site: &Site) {
         let (seen, events) =
-            (history.clone(), watcher(site.api("ByoHost"), watcher::Config::default()).default_backoff());
-        let watch = events.for_each(move |event| {
+            (self.history.clone(), watcher(site.api("ByoHost"), watcher::Config::default()).default_backoff());
+        self.watch.spawn(events.for_each(move |event| {
             match event {
                 Ok(watcher::Event::Apply(host)) => seen.lock().see_host(&json!(host), true),
                 Ok(watcher::Event::InitApply(host)) => seen.lock().see_host(&json!(host), false),
                 _ => {}
             }
             async {}
-        });
-        Self { history, machines: site.api("Machine"), _watch: JoinSet::from_iter([watch]) }
+        }));
+    }
+
+    pub fn pause(&mut self) {
+        self.watch.abort_all();
+    }
+
+    /// A claim that no agent has taken up may be lost, and be made again on another host.
+    pub fn resume_after_restore(&mut self, site: &Site) -> Result<()> {
+        let mut writes = site.management.writes()?;
+        writes.retain(|write| write.verb == "delete" && write.resource == "machines");
+        self.deleted_before_a_restore = writes.into_iter().map(|write| write.name).collect();
+        self.history.lock().host_of.clear();
+        self.watch_hosts(site);
+        Ok(())
+    }
+
+    pub fn was_deleted_before_a_restore(&self, machine: &str) -> bool {
+        self.deleted_before_a_restore.contains(machine)
     }
 
     /// Returns how many claims there were.
     pub fn check(&self) -> Result<usize> {
         let history = self.history.lock();
         ensure!(history.breaches.is_empty(), "{:#?}", history.breaches);
-        Ok(history.host_of.len())
+        Ok(history.claim_ids.len())
     }
 
-    /// No machine was a node on two hosts, and no node was wiped whose Machine lives. Returns the wipes.
+    /// No machine was a node on two hosts, no node has lost its Node, and none was wiped whose Machine lives. Returns
+    /// the wipes.
     pub async fn check_disks(&self, hosts: &[Member]) -> Result<usize> {
         let (mut host_of, mut wiped) = (HashMap::new(), HashSet::new());
         for host in hosts {
+            let node_of = async || host.run("cat /lab/node-of || true").ok().await;
+            let before = node_of().await?;
+            let has_lost_node = !before.is_empty() && self.nodes.get_opt(&host.name).await?.is_none();
+            ensure!(!has_lost_node || node_of().await? != before, "the Node of {} was deleted", host.name);
             let notes = host.run("cat /lab/nodes; echo ---; cat /lab/wipes").ok().await?;
             let (nodes, wipes) = notes.split_once("---\n").unwrap_or_default();
             for machine in nodes.lines() {
@@ -89,7 +129,9 @@ impl Watcher {
         for machine in machines.await? {
             let name = machine.metadata.name.unwrap_or_default();
             ensure!(
-                machine.metadata.deletion_timestamp.is_some() || !wiped.contains(&name),
+                machine.metadata.deletion_timestamp.is_some()
+                    || self.was_deleted_before_a_restore(&name)
+                    || !wiped.contains(&name),
                 "the node of {name} was wiped"
             );
         }

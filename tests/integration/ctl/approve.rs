@@ -29,7 +29,9 @@ async fn a_new_key_is_shown_and_never_guessed() -> Result<()> {
     ends(approve(&["--yes"]).await?, 1, "no request of")?;
 
     let (_wrong, wrong_key) = namesake(&site, name).await?;
-    let asked = approve(&[]).await?;
+    site.two_heartbeats(name).await?;
+    ends(approve(&["--yes"]).await?, 3, "has sent heartbeats with its present key")?;
+    let asked = approve(&["--fingerprint", &wrong_key]).await?;
     for part in [&wrong_key, "Requester:   system:bootstrap:", "Replaces:", "will be locked out"] {
         assert!(asked.stderr.contains(part), "{asked:?}");
     }

@@ -37,7 +37,7 @@ async fn until_health(site: &Site<'_>, machine: &str, status: &str) -> Result<()
 
 /// Says for the kubelet, which a stand-in host lacks, whether its Node is ready.
 async fn set_ready(site: &Site<'_>, host: &Member, ready: &str) -> Result<()> {
-    let status = Patch::Merge(json!({"status": {"conditions": [{"type": "Ready", "status": ready}]}}));
+    let status = Patch::Strategic(json!({"status": {"conditions": [{"type": "Ready", "status": ready}]}}));
     site.api("Node").patch_status(&host.name, &PatchParams::default(), &status).await?;
     Ok(())
 }
@@ -90,6 +90,8 @@ async fn nothing_changes_without_a_yes() -> Result<()> {
         ends(host_command(&site, &[verb, &host.name]).stdin("y\n").await?, 3, "give --yes")?;
         ends(host_command(&site, &[verb, &host.name, "misspelt", "--yes"]).await?, 1, "no host misspelt")?;
     }
+    let dry_run = host_command(&site, &["drain", &host.name, "--dry-run", "--yes"]).await?;
+    assert!(ends(dry_run, 0, "its node will be wiped, unlike with `kubectl drain`")?.contains("unchanged"));
     for answer in ["", "n"] {
         assert!(ends(at_terminal(answer).await?, 3, "")?.contains("Go ahead?"));
     }
@@ -111,6 +113,10 @@ async fn the_control_plane_keeps_its_quorum() -> Result<()> {
     let (b, c) = (control_plane(&site, "b").await?, control_plane(&site, "c").await?);
     ends(drain(&[&a.name, &b.name]).await?, 3, "(a would be removed, b would be removed, c stays)")?;
 
+    // Every condition still says that c is healthy.
+    c.agent().kill().await?;
+    ends(drain(&[&a.name]).await?, 3, "c sends no heartbeat")?;
+    c.start_again().await?;
     set_ready(&site, &c, "False").await?;
     until_health(&site, "c", "False").await?;
     ends(drain(&[&a.name]).await?, 3, "would lose its etcd quorum")?;

@@ -30,7 +30,7 @@ async fn an_orphan_is_reset_only_by_a_release() -> Result<()> {
 
     lose_machine(&site, "m").await?;
     site.until_phase(&host.name, "Orphaned").await?;
-    let next = format!("byohctl host release {} -n {}", host.name, site.namespace);
+    let next = format!("kubectl get clusters,machines -n {}", site.namespace);
     for args in [&["list"][..], &["describe", &host.name]] {
         let shown = host_command(&site, args).ok().await?;
         let parts = [&next, "MachineMissing", "Debian", &host.address().to_string()];
@@ -38,7 +38,11 @@ async fn an_orphan_is_reset_only_by_a_release() -> Result<()> {
     }
     let problems = findings(site.management, &["-n", &site.namespace, "--timeout=3m"], "problem").await?;
     assert_eq!(problems, [format!("ByoHost {}/{}", site.namespace, host.name)]);
-    ends(host_command(&site, &["drain", &host.name]).await?, 5, &next)?;
+    ends(
+        host_command(&site, &["drain", &host.name]).await?,
+        5,
+        "Only if not, wipe the node with `byohctl host release",
+    )?;
     ends(host_command(&site, &["remove", &host.name]).await?, 3, "will not be reset")?;
 
     ends(release(&[]).await?, 3, "give --yes")?;

@@ -90,7 +90,7 @@ async fn the_node_stays_and_its_release_undoes_the_bundle() -> Result<()> {
 
     site.delete("Machine", "m").await?;
     site.until_phase(&go.name, "Available").await?;
-    assert_eq!(host.kubeadm_calls(), ["reset --force"]);
+    assert_eq!(host.kubeadm_calls(), ["reset --force --skip-phases=remove-etcd-member"]);
     assert!(host.systemctl_calls().contains(&"disable --now containerd".into()));
     let left =
         format!("ls -d /opt/from-* /usr/local/bin/{{containerd,ctr}} /etc/sysctl.d/99-kube* /lab/ufw-calls {bundle}");

@@ -5,6 +5,7 @@ mod e2e;
 mod go_agents;
 mod handover;
 mod interrupted;
+mod partial;
 mod restore;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,15 @@ const KINDS: [&str; 7] =
     ["Cluster", "Machine", "ByoCluster", "ByoMachine", "ByoHost", "K8sInstallerConfigTemplate", "Secret"];
 
 pub fn tests() -> Vec<Trial> {
-    let modules = [chosen::tests, e2e::tests, go_agents::tests, handover::tests, interrupted::tests, restore::tests];
+    let modules = [
+        chosen::tests,
+        e2e::tests,
+        go_agents::tests,
+        handover::tests,
+        interrupted::tests,
+        partial::tests,
+        restore::tests,
+    ];
     modules.iter().flat_map(|module| module()).collect()
 }
 

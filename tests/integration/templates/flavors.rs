@@ -63,7 +63,7 @@ async fn an_external_load_balancer_needs_no_kube_vip() -> Result<()> {
 async fn a_single_node_takes_pods() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "single").await?;
     let endpoint = new_endpoint()?.to_string();
-    create(&site, "single-node", &[("CONTROL_PLANE_ENDPOINT_IP", &endpoint)]).await?;
+    create(&site, "single-node", &[("CONTROL_PLANE_ENDPOINT_IP", &endpoint), ("ENDPOINT_ON_HOST", "false")]).await?;
     let host = provision(&site, CONTROL_PLANE, &[]).await?;
     assert_eq!(kubeadm_config(&host, "InitConfiguration").await?["nodeRegistration"]["taints"], json!([]));
     assert!(!host.exists(KUBE_VIP).await?);

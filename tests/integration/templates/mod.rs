@@ -17,8 +17,8 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
 }
 
 /// YAML would read this cluster's name as a number, were it not quoted.
-const NAME: &str = "1e3";
-const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+pub const NAME: &str = "1e3";
+pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
 const WORKER: &str = "cluster.x-k8s.io/deployment-name";
 const KUBE_VIP: &str = "/etc/kubernetes/manifests/kube-vip.yaml";
 
@@ -28,12 +28,12 @@ fn generate(site: &Site, flavor: &str, variables: &[(&str, &str)]) -> Run {
     variables.iter().fold(run, |run, (name, value)| run.env(name, value))
 }
 
-async fn create(site: &Site<'_>, flavor: &str, variables: &[(&str, &str)]) -> Result<()> {
+pub async fn create(site: &Site<'_>, flavor: &str, variables: &[(&str, &str)]) -> Result<()> {
     site.management.apply(&site.namespace, &generate(site, flavor, variables).ok().await?).await
 }
 
 /// The one object of this kind with this label, once there is one.
-async fn only(site: &Site<'_>, kind: &str, label: &str) -> Result<Value> {
+pub async fn only(site: &Site<'_>, kind: &str, label: &str) -> Result<Value> {
     eventually(&format!("there is one {kind} with {label}"), async || {
         let found = site.api(kind).list(&ListParams::default().labels(label)).await?.items;
         ensure!(found.len() == 1, "there are {}", found.len());
@@ -85,7 +85,7 @@ async fn check_timeouts(site: &Site<'_>, role: &str, drain: &str) -> Result<()> 
 }
 
 /// Lets the management cluster play the workload cluster once the first control plane has run, so that workers can join.
-async fn play_workload_cluster(site: &Site<'_>) -> Result<()> {
+pub async fn play_workload_cluster(site: &Site<'_>) -> Result<()> {
     let client = site.management.client();
     // By this, KubeadmControlPlane knows that `kubeadm init` has run.
     let metadata = json!({"name": "kubeadm-config", "namespace": "kube-system"});
@@ -104,6 +104,6 @@ async fn play_workload_cluster(site: &Site<'_>) -> Result<()> {
 }
 
 /// Spares the shared management cluster the work on a cluster that will never be healthy.
-async fn pause(site: &Site<'_>) -> Result<()> {
+pub async fn pause(site: &Site<'_>) -> Result<()> {
     site.patch("Cluster", NAME, json!({"spec": {"paused": true}})).await
 }

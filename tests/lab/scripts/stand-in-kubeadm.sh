@@ -83,7 +83,8 @@ register() {
  "metadata": {"name": "$name", "labels": {"kubernetes.io/os": "linux"$labels}},
  "status": {
   "addresses": [{"type": "InternalIP", "address": "$address"}, {"type": "Hostname", "address": "$name"}],
-  "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady", "lastHeartbeatTime": "$now", "lastTransitionTime": "$now"}],
+  "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady", "lastHeartbeatTime": "$now", "lastTransitionTime": "$now"},
+   {"type": "MemoryPressure", "status": "False"}, {"type": "DiskPressure", "status": "False"}, {"type": "PIDPressure", "status": "False"}],
   "nodeInfo": {"machineID": "$(</etc/machine-id)", "bootID": "$(</proc/sys/kernel/random/boot_id)",
    "kubeletVersion": "$(</lab/kubernetes-version)", "operatingSystem": "linux"}}}
 JSON

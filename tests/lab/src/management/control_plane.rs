@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 use super::pki::Authority;
 use super::{audit, with_overrides};
 use crate::network::{self, Port};
-use crate::process::{Daemon, log_path};
+use crate::process::{self, Daemon, Run, log_path};
 use crate::{kubernetes, paths};
 
 /// Nothing runs pods here, and Nodes that tests make have no kubelet to keep them Ready.
@@ -29,7 +29,7 @@ pub(super) struct ControlPlane {
     programs: PathBuf,
     api_server: Mutex<Daemon>,
     api_server_args: Vec<String>,
-    _etcd: Daemon,
+    etcd: Mutex<Daemon>,
     pub(super) port: Port,
 }
 
@@ -67,7 +67,7 @@ impl ControlPlane {
             programs,
             api_server,
             api_server_args,
-            _etcd: etcd,
+            etcd: Mutex::new(etcd),
             port,
         })
     }
@@ -79,6 +79,36 @@ impl ControlPlane {
         meanwhile.await;
         *api_server = start_api_server(&self.programs, &self.name, &self.directory, &self.port, &self.api_server_args)?;
         until_ready(&api_server, &self.client).await
+    }
+
+    /// Copies etcd's directory while etcd is frozen, as a snapshot of its disk would.
+    pub(super) async fn back_up_etcd(&self) -> Result<()> {
+        let etcd = self.etcd.lock().await;
+        etcd.signal(Signal::SIGSTOP);
+        let copied = self.copy_directory("etcd", "etcd-backup").await;
+        etcd.signal(Signal::SIGCONT);
+        copied
+    }
+
+    /// The API server must not be running. Every resourceVersion goes back too.
+    pub(super) async fn restore_etcd(&self) -> Result<()> {
+        let mut etcd = self.etcd.lock().await;
+        etcd.signal(Signal::SIGKILL);
+        etcd.wait().await?;
+        self.copy_directory("etcd-backup", "etcd").await?;
+        *etcd = start_etcd(&self.name, &self.directory, &self.port)?;
+        Ok(())
+    }
+
+    async fn copy_directory(&self, from: &str, to: &str) -> Result<()> {
+        let script = r#"cd "$0" && rm -rf "$2" && cp -a --sparse=always "$1" "$2""#;
+        Run::new(process::command("sh"))
+            .args(["-c", script])
+            .args([&self.directory])
+            .args([from, to])
+            .ok()
+            .await
+            .map(drop)
     }
 
     pub(super) fn start_controller_manager(&self, extra_args: &[String]) -> Result<Daemon> {

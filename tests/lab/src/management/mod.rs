@@ -54,7 +54,7 @@ pub struct Options {
 pub struct Management {
     manager: Controller,
     cluster_api: Vec<Controller>,
-    _controller_manager: Daemon,
+    controller_manager: tokio::sync::Mutex<Daemon>,
     clusterctl: Clusterctl,
     cluster: ControlPlane,
     options: Options,
@@ -96,9 +96,10 @@ impl Management {
         controller_manager.until("Cluster API's roles are aggregated", aggregated).await?;
 
         let cluster_api = try_join_all(CLUSTER_API.map(async |(provider, ..)| {
-            let controller = Controller::prepare(&cluster, provider, tools.join(provider)).await?;
             // Outside a pod they cannot tell in which namespace to elect a leader.
-            controller.start(&["--leader-elect=false", no_metrics]).await?;
+            let args = ["--leader-elect=false", no_metrics].map(String::from);
+            let controller = Controller::prepare(&cluster, provider, tools.join(provider)).await?.customise(&args, &[]);
+            controller.start(&[]).await?;
             anyhow::Ok(controller)
         }));
         let manager = async {
@@ -109,7 +110,7 @@ impl Management {
             Ok(manager)
         };
         let (cluster_api, manager) = futures::try_join!(cluster_api, manager)?;
-        Ok(Self { manager, cluster_api, _controller_manager: controller_manager, clusterctl, cluster, options })
+        Ok(Self { manager, cluster_api, controller_manager: controller_manager.into(), clusterctl, cluster, options })
     }
 
     /// This provider's manager.
@@ -132,6 +133,22 @@ impl Management {
     /// Kills the API server, and starts it again once `meanwhile` has ended.
     pub async fn restart_api_server(&self, meanwhile: impl Future<Output = ()>) -> Result<()> {
         self.cluster.restart_api_server(meanwhile).await
+    }
+
+    pub async fn back_up_etcd(&self) -> Result<()> {
+        self.cluster.back_up_etcd().await
+    }
+
+    /// Restores the last backup. It restarts Kubernetes' and Cluster API's controllers, as Kubernetes' manual says, and
+    /// leaves our manager and the agents to find out for themselves.
+    pub async fn restore_etcd(&self) -> Result<()> {
+        let (mut controller_manager, mut restored) = (self.controller_manager.lock().await, Ok(()));
+        controller_manager.signal(nix::sys::signal::Signal::SIGKILL);
+        try_join_all(self.cluster_api.iter().map(Controller::kill)).await?;
+        self.cluster.restart_api_server(async { restored = self.cluster.restore_etcd().await }).await?;
+        *controller_manager = self.cluster.start_controller_manager(&self.options.kube_controller_manager_args)?;
+        try_join_all(self.cluster_api.iter().map(|controller| controller.start(&[]))).await?;
+        restored
     }
 
     /// An administrator's client.
