@@ -52,14 +52,14 @@ check_kernel() {
 }
 
 check_room() {
-    local folder
+    local directory
     (($(awk '$1 == "MemTotal:" { print $2 }' /proc/meminfo) >= least_memory_gib << 20)) ||
         faults+=("the lab needs $least_memory_gib GiB of memory")
     (($(getconf _NPROCESSORS_ONLN) >= 2)) || faults+=("kubeadm needs 2 CPUs")
     # The cache is filled once.
-    for folder in /var/tmp "$([[ -d $cache ]] || echo "$HOME")"; do
-        [[ -z $folder ]] || (($(df --output=avail -k "$folder" | tail -n 1) >= least_disk_gib << 20)) ||
-            faults+=("under $least_disk_gib GiB is free in $folder. Make room")
+    for directory in /var/tmp "$([[ -d $cache ]] || echo "$HOME")"; do
+        [[ -z $directory ]] || (($(df --output=avail -k "$directory" | tail -n 1) >= least_disk_gib << 20)) ||
+            faults+=("under $least_disk_gib GiB is free in $directory. Make room")
     done
     case $(stat --file-system --format %T /var/tmp) in
     overlayfs | nfs) faults+=("the hosts' disks are overlays, which the file system of /var/tmp cannot hold") ;;

@@ -19,25 +19,25 @@ has_hosts_glibc() {
     printf '%s\n' "$(getconf GNU_LIBC_VERSION)" "glibc 2.36" | sort --check=quiet --version-sort
 }
 
-# provide NAME INPUTS RECIPE [ARG...]: has `RECIPE FOLDER ARG...` fill a folder of the cache, and links .tools/NAME to it.
-# The folder's name holds a hash of the recipe and of the text INPUTS, so a change to either makes a new one.
+# provide NAME INPUTS RECIPE [ARG...]: has `RECIPE DIRECTORY ARG...` fill a directory of the cache, and links .tools/NAME to it.
+# The directory's name holds a hash of the recipe and of the text INPUTS, so a change to either makes a new one.
 provide() {
-    local name=$1 inputs=$2 recipe=$3 hash folder
+    local name=$1 inputs=$2 recipe=$3 hash directory
     shift 3
     hash=$({ declare -f "$recipe" && echo "$inputs" "$@"; } | cksum)
-    folder=$cache/$name-${hash%% *}
-    if [[ ! -d $folder ]]; then
+    directory=$cache/$name-${hash%% *}
+    if [[ ! -d $directory ]]; then
         (
             if command -v flock >/dev/null; then flock 9; fi
-            [[ ! -d $folder ]] || exit 0
+            [[ ! -d $directory ]] || exit 0
             echo "Getting $name (once; kept in $cache)" >&2
-            rm -rf "$folder.partial" 2>/dev/null || as_root rm -rf --one-file-system "$folder.partial"
-            mkdir "$folder.partial"
-            "$recipe" "$folder.partial" "$@" 9>&-
-            mv "$folder.partial" "$folder"
+            rm -rf "$directory.partial" 2>/dev/null || as_root rm -rf --one-file-system "$directory.partial"
+            mkdir "$directory.partial"
+            "$recipe" "$directory.partial" "$@" 9>&-
+            mv "$directory.partial" "$directory"
         ) 9>"$cache/$name.lock"
     fi
-    [[ .tools/$name -ef $folder ]] || ln -sfn "$folder" ".tools/$name"
+    [[ .tools/$name -ef $directory ]] || ln -sfn "$directory" ".tools/$name"
 }
 
 architecture() {
@@ -63,7 +63,7 @@ from_conda() {
         micromamba create -q -y -r "$cache/conda" -p "$prefix" --override-channels -c conda-forge "$@" >&2
 }
 
-# keep FILE FOLDER: no symbolic link, because hosts see only the folder.
+# keep FILE DIRECTORY: no symbolic link, because hosts see only the directory.
 keep() {
     ln -L "$1" "$2" 2>/dev/null || cp "$1" "$2"
 }

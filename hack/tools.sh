@@ -117,7 +117,7 @@ get_mirror() {
     hack/mirror.sh "$1" "$(architecture)" "${@:2}"
 }
 
-# What the images and the mirror are made of: the folders of these tools, whose names change with their content.
+# What the images and the mirror are made of: the directories of these tools, whose names change with their content.
 made_of() {
     (cd .tools && realpath "$@")
 }

@@ -8,7 +8,7 @@ source hack/release/common.sh
 
 hack/tools.sh helm
 hack/release/tools.sh syft
-new_work_folder
+new_work_directory
 
 cp "dist/infrastructure-byoh/v$version"/*.yaml "$release"
 sed "s/@VERSION@/$version/" packaging/ansible/enroll-hosts.yaml >"$release/enroll-hosts.yaml"

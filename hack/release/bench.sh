@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures the programs of a release, for this machine's processor. The arguments are those of `byoh-lab bench`.
+# Measures the binaries of a release, for this machine's processor. The arguments are those of `byoh-lab bench`.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 # shellcheck source=hack/release/common.sh
@@ -8,9 +8,9 @@ source hack/release/common.sh
 arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
 target=$(machine "$arch")-unknown-linux-musl
 hack/release/binaries.sh "$arch"
-# The lab runs the programs that lie beside it.
-for program in byoh-controller-manager byoh-hostagent byohctl; do
-    install -D "$(release_file "$program" "$arch")" "dist/bench/$program"
+# The lab runs the binaries that lie beside it.
+for binary in byoh-controller-manager byoh-hostagent byohctl; do
+    install -D "$(release_file "$binary" "$arch")" "dist/bench/$binary"
 done
 (
     # It shares the processors with what it measures, so it is optimised too. With --workspace it needs no second

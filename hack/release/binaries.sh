@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the three programs for Linux into dist/release/. They are static, so no host's C library matters.
+# Builds the three binaries for Linux into dist/release/. They are static, so no host's C library matters.
 #
 #   hack/release/binaries.sh amd64|arm64
 set -euo pipefail
@@ -9,7 +9,7 @@ source hack/release/common.sh
 
 arch=$1
 target=$(machine "$arch")-unknown-linux-musl
-programs=(byoh-controller-manager byoh-hostagent byohctl)
+binaries=(byoh-controller-manager byoh-hostagent byohctl)
 use_target "$target"
 
 # Cargo judges our own code by modification times, and those say nothing across clones.
@@ -22,9 +22,9 @@ if [[ $(cat "$built/sources" 2>/dev/null) != "$sources" ]]; then
     rm -rf "$built"
     cargo clean --quiet --release --target "$target" --package byoh
     cargo build --release --locked --target "$target"
-    install -D -t "$built" "${programs[@]/#/$CARGO_TARGET_DIR/$target/release/}"
+    install -D -t "$built" "${binaries[@]/#/$CARGO_TARGET_DIR/$target/release/}"
     echo "$sources" >"$built/sources"
 fi
-for program in "${programs[@]}"; do
-    install -m 755 "$built/$program" "$(release_file "$program" "$arch")"
+for binary in "${binaries[@]}"; do
+    install -m 755 "$built/$binary" "$(release_file "$binary" "$arch")"
 done

@@ -7,18 +7,18 @@ cd "$(dirname "$0")/../.."
 source hack/release/common.sh
 
 checkout=$PWD
-new_work_folder
+new_work_directory
 target=$(machine "$(architecture)")-unknown-linux-musl
 use_target "$target"
 
 # try_install NAME ARGUMENT...
 try_install() {
-    local root=$work/$1 program
+    local root=$work/$1 binary
     shift
     (cd "$work" && cargo install --quiet --locked --root "$root" --target "$target" \
         --config profile.release.package.byoh.opt-level=0 "$@")
-    for program in byoh-controller-manager byohctl; do
-        [[ $("$root/bin/$program" --version) == "$program "*"$version" ]] || die "the installed $program does not run"
+    for binary in byoh-controller-manager byohctl; do
+        [[ $("$root/bin/$binary" --version) == "$binary "*"$version" ]] || die "the installed $binary does not run"
     done
     [[ -x $root/bin/byoh-hostagent ]] || die "byoh-hostagent was not installed"
     cargo clean --quiet --release --target "$target" --package byoh

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../.."
 source hack/release/common.sh
 
 need jq:jq readelf:binutils skopeo:skopeo rpm:rpm
-new_work_folder
+new_work_directory
 cp -r "$release" "$work/release"
 cd "$work/release"
 
@@ -29,10 +29,10 @@ done
 for arch in amd64 arm64; do
     echo "==> Programs, packages and the image for $arch"
     processor=$([[ $arch == amd64 ]] && echo X86-64 || echo AArch64)
-    for program in {byoh-controller-manager,byoh-hostagent,byohctl}"_v${version}_linux_$arch"; do
-        elf=$(LC_ALL=C readelf --file-header --program-headers --dynamic --version-info "$program")
-        [[ $elf == *Machine:*$processor* ]] || die "$program is not for $processor"
-        if grep -E 'INTERP|NEEDED|GLIBC_' <<<"$elf"; then die "$program needs the host's libraries"; fi
+    for binary in {byoh-controller-manager,byoh-hostagent,byohctl}"_v${version}_linux_$arch"; do
+        elf=$(LC_ALL=C readelf --file-header --program-headers --dynamic --version-info "$binary")
+        [[ $elf == *Machine:*$processor* ]] || die "$binary is not for $processor"
+        if grep -E 'INTERP|NEEDED|GLIBC_' <<<"$elf"; then die "$binary needs the host's libraries"; fi
     done
 
     agent=$(sha256sum <"byoh-hostagent_v${version}_linux_$arch")
@@ -54,7 +54,7 @@ for arch in amd64 arm64; do
     expect "the image's manager" "$(tar -xOf "$layer" manager | sha256sum)" "$(sha256sum <"$manager")"
 done
 
-for program in byoh-controller-manager byohctl; do
-    said=$("./${program}_v${version}_linux_$(architecture)" --version)
-    [[ $said == "$program "*"$version" ]] || die "$program says '$said'"
+for binary in byoh-controller-manager byohctl; do
+    said=$("./${binary}_v${version}_linux_$(architecture)" --version)
+    [[ $said == "$binary "*"$version" ]] || die "$binary says '$said'"
 done

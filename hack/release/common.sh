@@ -27,13 +27,13 @@ release_file() {
     echo "$release/$1_v${version}_linux_$2"
 }
 
-# new_work_folder: sets $work to a folder outside the checkout, which goes when the script ends.
-new_work_folder() {
+# new_work_directory: sets $work to a directory outside the checkout, which goes when the script ends.
+new_work_directory() {
     work=$(mktemp -d)
     trap 'chmod -R u+w "$work" && rm -rf "$work"' EXIT
 }
 
-# use_target TRIPLE: makes cargo ready to build for it, in a folder that all clones share and take turns in.
+# use_target TRIPLE: makes cargo ready to build for it, in a directory that all clones share and take turns in.
 use_target() {
     [[ -d $(rustc --print target-libdir --target "$1") ]] || rustup target add "$1" ||
         die "Rust's standard library for $1 is missing; install Rust with rustup"

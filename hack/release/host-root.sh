@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Makes FOLDER/root: a lab host's Debian with rpm, Ansible, SSH and qemu added, on which a release is tried.
+# Makes DIRECTORY/root: a lab host's Debian with rpm, Ansible, SSH and qemu added, on which a release is tried.
 # hack/release/tools.sh runs this as root, in private namespaces.
 #
-#   host-root.sh FOLDER HOST_ROOT_FOLDER
+#   host-root.sh DIRECTORY HOST_ROOT_DIRECTORY
 set -euo pipefail
 root=$1/root
 umask 022

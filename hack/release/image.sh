@@ -11,7 +11,7 @@ arch=$1
 [[ $image =~ ^[^/]*([.:][^/]*|localhost)/[^:@]+:[^/:@]+$ ]] ||
     die "BYOH_IMAGE is '$image'; give it a registry and a tag, as in registry.example.org/byoh-controller-manager:v$version"
 need buildah:buildah
-new_work_folder
+new_work_directory
 buildah=(buildah --root "$work/storage" --runroot "$work/run" --storage-driver vfs)
 
 "${buildah[@]}" build --quiet --isolation chroot --pull-never --format docker --timestamp "$SOURCE_DATE_EPOCH" \

@@ -9,7 +9,7 @@ source hack/release/common.sh
 
 arch=$1
 need dpkg-deb:dpkg rpmbuild:rpm
-new_work_folder
+new_work_directory
 umask 022
 root=$work/root
 

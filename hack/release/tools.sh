@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 # shellcheck source=hack/release/common.sh
 source hack/release/common.sh
 
-# get_from_github FOLDER OWNER NAME VERSION
+# get_from_github DIRECTORY OWNER NAME VERSION
 get_from_github() {
     local out=$1 name=$3 version=$4 url=https://github.com/$2/$3/releases/download/v$4 archive
     if from_conda "$name" "$name=$version"; then

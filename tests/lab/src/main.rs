@@ -17,7 +17,7 @@ enum Command {
     DemoShell { host: Option<String> },
     /// Remove all that the demo made
     DemoDown,
-    /// Measure the programs beside this one, and fail if they miss a goal
+    /// Measure the binaries beside this one, and fail if they miss a goal
     Bench(bench::Settings),
     #[command(hide = true)]
     ServeDemo,
