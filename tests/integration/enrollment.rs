@@ -1,6 +1,6 @@
 //! Tokens, certificates, and what a host may do with its own.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use byoh_lab::{Agent, BOOTSTRAP_KUBECONFIG, Management, Options, api, client, eventually};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
@@ -205,23 +205,27 @@ async fn the_certificate_is_renewed_without_a_token() -> Result<()> {
 }
 
 async fn manual_approval_takes_kubectl_too() -> Result<()> {
-    let manager_env = vec![("MANUAL_CSR_APPROVAL".into(), "enable".into())];
-    let management = Management::start(Options { manager_env, ..Options::default() }).await?;
-    let site = Site::empty(&management, "manual").await?;
-    let host = site.enroll(site.boot("host").await?, &[SKIP]).await?;
-    host.wait_for_log("MANUAL_CSR_APPROVAL is enabled").await?;
-    assert!(site.api("ByoHost").get_opt(&host.name).await?.is_none());
+    crate::exclusively(async |management| {
+        let flags = ["--manual-csr-approval=enable"];
+        management.manager().restart_with_empty_log(&flags).await?;
+        let site = Site::empty(management, "manual").await?;
+        let host = site.enroll(site.boot("host").await?, &[SKIP]).await?;
+        host.wait_for_log("MANUAL_CSR_APPROVAL is enabled").await?;
+        assert!(site.api("ByoHost").get_opt(&host.name).await?.is_none());
 
-    let requests = api(&management.client(), "certificates.k8s.io/v1", "CertificateSigningRequest", None);
-    let request = requests.list(&ListParams::default()).await?.items.remove(0).metadata.name.unwrap_or_default();
-    management.kubectl(&["certificate", "approve", &request]).ok().await?;
-    site.until_phase(&host.name, "Available").await?;
+        let requests = api(&management.client(), "certificates.k8s.io/v1", "CertificateSigningRequest", None);
+        let mut names = requests.list(&ListParams::default()).await?.into_iter().filter_map(|it| it.metadata.name);
+        let request = names.find(|name| name.contains(&host.name)).context("the host has no request")?;
+        management.kubectl(&["certificate", "approve", &request]).ok().await?;
+        site.until_phase(&host.name, "Available").await?;
 
-    // The approved request stays for an hour, and must not bring the host back when a manager starts.
-    site.delete("ByoHost", &host.name).await?;
-    management.manager().stop().await?;
-    management.manager().start(&[]).await?;
-    management.bootstrap_kubeconfig(&site.namespace).await?;
-    assert!(site.api("ByoHost").get_opt(&host.name).await?.is_none());
-    Ok(())
+        // The approved request stays for an hour, and must not bring the host back when a manager starts.
+        site.delete("ByoHost", &host.name).await?;
+        management.manager().stop().await?;
+        management.manager().start(&flags).await?;
+        management.bootstrap_kubeconfig(&site.namespace).await?;
+        assert!(site.api("ByoHost").get_opt(&host.name).await?.is_none());
+        Ok(())
+    })
+    .await
 }

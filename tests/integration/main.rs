@@ -8,12 +8,12 @@
 use std::process::ExitCode;
 use std::sync::LazyLock;
 
-use anyhow::{Result, anyhow};
-use byoh_lab::{Management, Options};
+use anyhow::Result;
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
 use tokio::runtime::Runtime;
-use tokio::sync::OnceCell;
+
+use self::clusters::{exclusively, second, shared, shared_with_old_core};
 
 /// Lists a module's tests.
 macro_rules! tests {
@@ -31,6 +31,7 @@ mod chaos;
 mod claims;
 mod cleanup;
 mod clusterctl;
+mod clusters;
 mod commands;
 mod credentials;
 mod ctl;
@@ -109,12 +110,15 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
 ];
 
 /// Tests mostly wait, so more of them run at once than a small machine has cores.
-const TESTS_AT_ONCE: usize = 6;
+const TESTS_AT_ONCE: usize = 9;
+/// These take longest, and would otherwise run on by themselves at the end.
+const FIRST: [&str; 3] = ["real_cluster::", "scheduling::zones::", "templates::"];
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(TESTS_AT_ONCE);
     let mut trials: Vec<_> = MODULES.iter().flat_map(|module| module()).collect();
+    trials.sort_by_key(|trial| !FIRST.iter().any(|module| trial.name().starts_with(module)));
     // The runner takes one filter. Commas make it several.
     if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
         trials.retain(|trial| filters.split(',').any(|filter| trial.name().contains(filter)));
@@ -128,32 +132,6 @@ fn main() -> ExitCode {
     conclusion.exit_code()
 }
 
-/// The management cluster of all tests that keep to a namespace of their own, and leave the manager running. Starting one
-/// costs more than most tests do, so use this or one of the next two where you can.
-async fn shared() -> Result<&'static Management> {
-    static SHARED: OnceCell<Result<Management>> = OnceCell::const_new();
-    let manager_args = vec!["--host-offline-after=15s".into(), "--release-timeout=20s".into()];
-    start_once(&SHARED, Options { manager_args, ..Options::default() }).await
-}
-
-/// The target of moves. Its releases never time out, and it enrolls v0.5.0's agents.
-async fn second() -> Result<&'static Management> {
-    static SECOND: OnceCell<Result<Management>> = OnceCell::const_new();
-    let flags = ["--host-offline-after=15s", "--release-timeout=24h", "--enroll-legacy-agents"];
-    start_once(&SECOND, Options { manager_args: flags.map(String::from).into(), ..Options::default() }).await
-}
-
-/// With a Cluster API that serves only v1beta1, and with the providers in another namespace than their default.
-async fn shared_with_old_core() -> Result<&'static Management> {
-    static OLD: OnceCell<Result<Management>> = OnceCell::const_new();
-    start_once(&OLD, Options { old_core: true, target_namespace: Some("elsewhere".into()), ..Options::default() }).await
-}
-
-async fn start_once(cell: &'static OnceCell<Result<Management>>, options: Options) -> Result<&'static Management> {
-    let started = cell.get_or_init(|| Management::start(options)).await;
-    started.as_ref().map_err(|error| anyhow!("a shared management cluster did not start: {error:#}"))
-}
-
 fn trial(module: &str, name: &str, test: fn() -> LocalBoxFuture<'static, Result<()>>) -> Trial {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("starting tokio"));
     let name = format!("{}::{name}", module.trim_start_matches("integration::"));
@@ -161,6 +139,7 @@ fn trial(module: &str, name: &str, test: fn() -> LocalBoxFuture<'static, Result<
     let label = name.clone();
     let run = move || {
         let outcome = times::timed(&label, || RUNTIME.block_on(test()));
+        RUNTIME.block_on(clusters::pause_leftovers());
         // The runner shows failures only at the end, which may be many minutes away.
         let outcome = outcome.inspect_err(|error| eprintln!("{label} fails: {error:#}"));
         outcome.map_err(|error| format!("{error:#}\nlogs: {}", byoh_lab::logs().display()).into())

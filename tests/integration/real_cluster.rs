@@ -1,14 +1,14 @@
 //! The README's story, on hosts with real systemd, containerd, kubelet and kubeadm.
 
 use anyhow::{Context, Result};
-use byoh_lab::{KUBERNETES, Management, Options, RealHost, Snapshot, Story};
+use byoh_lab::{KUBERNETES, RealHost, Snapshot, Story};
 use kube::ResourceExt;
 
 tests![hosts_become_a_cluster_and_come_back];
 
 async fn hosts_become_a_cluster_and_come_back() -> Result<()> {
-    let management = Management::start(Options::default()).await?;
-    let Story { hosts, snapshots, cluster, answer } = Story::run(&management, "default", KUBERNETES, |_| ()).await?;
+    let management = crate::second().await?;
+    let Story { hosts, snapshots, cluster, answer } = Story::run(management, "default", KUBERNETES, |_| ()).await?;
 
     let mut workers = Vec::new();
     for node in cluster.wait_for_nodes(2).await? {

@@ -127,6 +127,7 @@ impl<'a> Site<'a> {
     /// A site with a token and no cluster.
     pub async fn empty(management: &'a Management, prefix: &str) -> Result<Self> {
         let namespace = management.namespace(prefix).await?;
+        crate::clusters::note_namespace(management, &namespace);
         Ok(Self { token: management.bootstrap_kubeconfig(&namespace).await?, management, namespace })
     }
 

@@ -133,8 +133,10 @@ const SEEDS: u64 = 250;
 
 #[test]
 fn one_host_one_machine_whatever_the_interleaving() {
+    // Each third run has v0.6.0's agents.
+    let omission = |seed| Some(Omission::Confirmation).filter(|_| seed % 3 == 0);
     for accident in [None, Some(Accident::ReplacedByoMachine)] {
-        let claims: usize = (0..SEEDS).map(|seed| run(seed, accident, None).unwrap()).sum();
+        let claims: usize = (0..SEEDS).map(|seed| run(seed, accident, omission(seed)).unwrap()).sum();
         assert!(claims as u64 > 3 * SEEDS, "only {claims} claims landed: hosts hardly changed hands");
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use byoh_lab::{Hook, Management, Options, eventually};
+use byoh_lab::{Hook, eventually, scratch};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 
@@ -19,47 +19,57 @@ tests![
 ];
 
 async fn a_restored_etcd_costs_no_node() -> Result<()> {
-    // At the default period, the outage falls between two heartbeats.
-    let (management, workload) = futures::try_join!(Management::start(Options::default()), crate::shared())?;
-    let proxy = Proxy::start(management.address()).await?;
-    let mut site = Site::empty(&management, "restored").await?;
-    site.token = proxy.reroute(&site.token)?;
-    site.add_cluster(CLUSTER, &workload.kubeconfig_for("workload", Some("system:masters"))?).await?;
-    let hosts = try_join_all((0..4).map(|_| site.host(&[SKIP]))).await?;
-    hosts.iter().try_for_each(|host| host.set_workload_cluster(workload.kubeconfig()))?;
+    crate::exclusively(async |management| {
+        // At the default period, the outage falls between two heartbeats.
+        let workload = crate::shared().await?;
+        let proxy = Proxy::start(management.address()).await?;
+        let mut site = Site::empty(management, "restored").await?;
+        site.token = proxy.reroute(&site.token)?;
+        site.add_cluster(CLUSTER, &workload.kubeconfig_for("workload", Some("system:masters"))?).await?;
+        let hosts = try_join_all((0..4).map(|_| site.host(&[SKIP]))).await?;
+        hosts.iter().try_for_each(|host| host.set_workload_cluster(workload.kubeconfig()))?;
 
-    // The backup has one join in progress, two machines that wait, and three free hosts.
-    let data = cloud_config(&[JOIN]);
-    hosts.iter().try_for_each(|host| host.set_hook(Hook::Before, "join", &gate("join")))?;
-    site.machine("joining", json!({}), &data).await?;
-    site.until_reason("ByoMachine", "joining", "Bootstrapping", "").await?;
-    site.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await?;
-    site.until("ByoMachine", "joining", "is paused", |it| crate::support::condition(it, "Paused")["status"] == "True")
+        // The backup has one join in progress, two machines that wait, and three free hosts.
+        let data = cloud_config(&[JOIN]);
+        hosts.iter().try_for_each(|host| host.set_hook(Hook::Before, "join", &gate("join")))?;
+        site.machine("joining", json!({}), &data).await?;
+        site.until_reason("ByoMachine", "joining", "Bootstrapping", "").await?;
+        site.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await?;
+        site.until("ByoMachine", "joining", "is paused", |it| {
+            crate::support::condition(it, "Paused")["status"] == "True"
+        })
         .await?;
-    try_join_all(["m1", "m2"].map(|name| site.machine(name, json!({}), &data))).await?;
-    management.back_up_etcd().await?;
+        try_join_all(["m1", "m2"].map(|name| site.machine(name, json!({}), &data))).await?;
+        management.back_up_etcd().await?;
 
-    try_join_all(hosts.iter().map(|host| host.write("/lab/join.go", ""))).await?;
-    let nodes = byoh_lab::api(&workload.client(), "v1", "Node", None);
-    let run_all = async || {
-        let resume = async || site.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
-        eventually("the cluster is resumed", resume).await?;
-        let place = async |name: &str| {
-            let spec = site.until_running(name).await?["spec"].take();
-            anyhow::Ok((nodes.get(text(&spec["pick"]["host"])).await?.metadata.uid, spec))
+        try_join_all(hosts.iter().map(|host| host.write("/lab/join.go", ""))).await?;
+        let nodes = byoh_lab::api(&workload.client(), "v1", "Node", None);
+        let run_all = async || {
+            let resume = async || site.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
+            eventually("the cluster is resumed", resume).await?;
+            let place = async |name: &str| {
+                let spec = site.until_running(name).await?["spec"].take();
+                anyhow::Ok((nodes.get(text(&spec["pick"]["host"])).await?.metadata.uid, spec))
+            };
+            try_join_all(["joining", "m1", "m2"].map(place)).await
         };
-        try_join_all(["joining", "m1", "m2"].map(place)).await
-    };
-    let before = run_all().await?;
-    proxy.set_round_trip(Duration::from_millis(100));
-    management.restore_etcd().await?;
+        let before = run_all().await?;
+        proxy.set_round_trip(Duration::from_millis(100));
+        management.restore_etcd().await?;
 
-    assert_eq!(run_all().await?, before);
-    let calls = |subcommand| hosts.iter().map(|host| host.ran(subcommand)).sum::<usize>();
-    assert_eq!((calls("join"), calls("reset")), (3, 0));
-    // No agent has stayed deaf.
-    site.delete("Cluster", CLUSTER).await?;
-    try_join_all(hosts.iter().map(|host| site.until_phase(&host.name, "Available"))).await.map(drop)
+        assert_eq!(run_all().await?, before);
+        let calls = |subcommand| hosts.iter().map(|host| host.ran(subcommand)).sum::<usize>();
+        assert_eq!((calls("join"), calls("reset")), (3, 0));
+        let directory = scratch("all")?.join("backup");
+        let backup = management.byohctl(&["backup", "-A", "--to-directory"]).args([&directory]).await?;
+        let is_saved =
+            |host: &Member| directory.join(format!("ByoHost_{}_{}.yaml", site.namespace, host.name)).exists();
+        assert!(hosts.iter().all(is_saved), "{backup:?}");
+        // No agent has stayed deaf.
+        site.delete("Cluster", CLUSTER).await?;
+        try_join_all(hosts.iter().map(|host| site.until_phase(&host.name, "Available"))).await.map(drop)
+    })
+    .await
 }
 
 /// `kubectl replace` with the manifest from which the ByoMachine was made. Returns whether it still existed.

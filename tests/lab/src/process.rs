@@ -120,6 +120,7 @@ impl Daemon {
         let file = File::options().create(true).append(true).open(&log)?;
         // Most are written in Go, and the lab is short of CPU, not of memory.
         command.env("GOGC", "200");
+        command.envs(std::env::var_os("GOMAXPROCS").map(|threads| ("GOMAXPROCS", threads)));
         let child =
             command.stdout(file.try_clone()?).stderr(file).spawn().with_context(|| format!("starting {name}"))?;
         Ok(Self { pid: Pid::from_raw(child.id().try_into()?), child: Mutex::new(child), log })

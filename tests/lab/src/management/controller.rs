@@ -94,9 +94,8 @@ impl Controller {
         })
     }
 
-    pub(super) fn customise(mut self, args: &[String], env: &[(String, String)]) -> Self {
+    pub(super) fn customise(mut self, args: &[String]) -> Self {
         self.args = with_overrides(&self.args, args);
-        self.env.extend_from_slice(env);
         self
     }
 
@@ -117,6 +116,15 @@ impl Controller {
             Ok(tokio::net::TcpStream::connect(self.webhook_address()).await.map(drop)?)
         };
         process.until(&format!("{} is ready", self.log_name), ready).await
+    }
+
+    /// Like [`Self::start`], but lets the process before give up its leadership, and forgets what it has logged.
+    pub async fn restart_with_empty_log(&self, args: &[&str]) -> Result<()> {
+        if self.process().is_ok() {
+            self.stop().await?;
+            fs::write(log_path(&self.log_name), "")?;
+        }
+        self.start(args).await
     }
 
     /// Sends SIGTERM and waits for its end.

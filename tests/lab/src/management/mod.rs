@@ -33,7 +33,6 @@ const CLUSTER_API: [(&str, &str, &str, &str); 3] = [
 #[derive(Clone, Default)]
 pub struct Options {
     pub manager_args: Vec<String>,
-    pub manager_env: Vec<(String, String)>,
     /// Cluster API v1.8, which serves only v1beta1, with its own clusterctl.
     pub old_core: bool,
     /// Cluster API v1.4 on Kubernetes 1.25, from `hack/tools.sh oldest`.
@@ -98,7 +97,7 @@ impl Management {
         let cluster_api = try_join_all(CLUSTER_API.map(async |(provider, ..)| {
             // Outside a pod they cannot tell in which namespace to elect a leader.
             let args = ["--leader-elect=false", no_metrics].map(String::from);
-            let controller = Controller::prepare(&cluster, provider, tools.join(provider)).await?.customise(&args, &[]);
+            let controller = Controller::prepare(&cluster, provider, tools.join(provider)).await?.customise(&args);
             controller.start(&[]).await?;
             anyhow::Ok(controller)
         }));
@@ -245,7 +244,7 @@ impl Management {
 async fn prepare_manager(cluster: &ControlPlane, options: &Options) -> Result<Controller> {
     let manager =
         Controller::prepare(cluster, "infrastructure-byoh", paths::binary("byoh-controller-manager")?).await?;
-    Ok(manager.customise(&options.manager_args, &options.manager_env))
+    Ok(manager.customise(&options.manager_args))
 }
 
 /// clusterctl, with a home directory whose configuration names only local repositories.
