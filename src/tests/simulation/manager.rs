@@ -94,7 +94,7 @@ impl Environment for Simulation {
     }
 
     fn random_id(&self) -> String {
-        format!("claim{}", self.0.borrow_mut().rng.u64(..))
+        format!("{:016x}", self.0.borrow_mut().rng.u64(..))
     }
 
     fn publish(&self, _: &Snapshot, _: Event) {}
