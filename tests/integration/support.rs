@@ -141,12 +141,9 @@ impl<'a> Site<'a> {
         let secret = json!({"metadata": {"labels": labels}, "type": "cluster.x-k8s.io/secret", "stringData": {"value": kubeconfig}});
         self.apply("Secret", &format!("{name}-kubeconfig"), secret).await?;
         let endpoint = json!({"host": endpoint, "port": 0});
-        self.apply(
-            "ByoCluster",
-            name,
-            json!({"spec": {"controlPlaneEndpoint": endpoint, "allowSharedEndpoint": true}}),
-        )
-        .await?;
+        self.apply("ByoCluster", name, json!({"spec": {"controlPlaneEndpoint": endpoint}})).await?;
+        // By a patch, since v0.5.0's CRD lacks the field and would refuse it in an apply.
+        self.patch("ByoCluster", name, json!({"spec": {"allowSharedEndpoint": true}})).await?;
         let reference = json!({"apiVersion": OURS, "kind": "ByoCluster", "name": name});
         self.apply("Cluster", name, json!({"spec": {"infrastructureRef": reference}})).await?;
         self.until("Cluster", name, "has its infrastructure", |cluster| {
