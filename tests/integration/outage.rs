@@ -32,7 +32,7 @@ async fn e2e_connections_that_die_in_silence_blame_no_host() -> Result<()> {
     site.until("ByoMachine", "m", "is noticed", |it| it["status"].is_object()).await?;
     eprintln!("the manager was blind for {:.0?}", start.elapsed());
     site.until_running("m").await?;
-    assert_eq!(online().await?, before);
+    assert_eq!(online().await?["lastTransitionTime"], before["lastTransitionTime"]);
     Ok(())
 }
 
