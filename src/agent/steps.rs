@@ -212,6 +212,8 @@ impl Steps {
         if Path::new(KUBELET_CONF).exists() || (!bootstrap.is_paused() && node::credentials().next().is_some()) {
             return Err(plan::foreign_node());
         }
+        PreClaimState::record_etcd_data_dirs(&directory, config.etcd_data_dirs())
+            .map_err(failed(Reason::AgentFailed, RESET_REMEDY))?;
         self.change(|record| {
             (record.stage, record.needs_reset, record.endpoint_addresses) = (Stage::Bootstrapping, true, endpoint);
         })?;

@@ -206,7 +206,7 @@ async fn the_certificate_is_renewed_without_a_token() -> Result<()> {
 
 async fn manual_approval_takes_kubectl_too() -> Result<()> {
     crate::exclusively(async |management| {
-        let flags = ["--manual-csr-approval=enable"];
+        let flags = ["MANUAL_CSR_APPROVAL=enable"];
         management.manager().restart_with_empty_log(&flags).await?;
         let site = Site::empty(management, "manual").await?;
         let host = site.enroll(site.boot("host").await?, &[SKIP]).await?;

@@ -94,6 +94,12 @@ impl CloudConfig {
         Ok(config)
     }
 
+    /// Where kubeadm's configuration has etcd keep its data, if it says.
+    pub fn etcd_data_dirs(&self) -> Vec<std::path::PathBuf> {
+        let configs = self.files.iter().map(|(_, file)| file).filter(|file| kubeadm_config::is_one(file));
+        configs.filter_map(kubeadm_config::etcd_data_dir).collect()
+    }
+
     /// A file cannot be given to a user or a group before `users` has made it. All writes to a path keep their order.
     fn defer_files_of_new_accounts(&mut self) {
         let deferred = self.files.split_off(self.early_files);

@@ -11,6 +11,7 @@ use crate::{
         cluster::{ByoCluster, Endpoint},
         condition::ConditionUpdate,
         core::Cluster,
+        machine::ByoMachine,
         names,
         reason::Reason,
     },
@@ -21,7 +22,7 @@ use crate::{
 pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The Cluster's endpoint, or the one that it is about to copy.
-pub fn of<'a>(cluster: &'a Cluster, byo_cluster: Option<&'a ByoCluster>) -> &'a Endpoint {
+pub fn effective<'a>(cluster: &'a Cluster, byo_cluster: Option<&'a ByoCluster>) -> &'a Endpoint {
     let own = &cluster.spec.control_plane_endpoint;
     byo_cluster.and_then(|it| it.spec.control_plane_endpoint.as_ref()).filter(|_| own.host.is_empty()).unwrap_or(own)
 }
@@ -38,7 +39,7 @@ impl Contender {
     fn of(ctx: &Context, key: ObjectKey, endpoint: &str) -> Option<Self> {
         let cluster = ctx.clusters.get(&key)?;
         let byo_cluster = ctx.byo_cluster_of(&cluster);
-        if of(&cluster, byo_cluster.as_ref()).normalized()? != endpoint {
+        if effective(&cluster, byo_cluster.as_ref()).normalized()? != endpoint {
             return None;
         }
         let has_started =
@@ -56,11 +57,13 @@ impl Contender {
 /// Why the cluster must not start, if another was there first.
 pub fn in_use(ctx: &Context, cluster: &Cluster, byo_cluster: Option<&ByoCluster>) -> Option<ConditionUpdate> {
     byo_cluster.filter(|it| !it.spec.allow_shared_endpoint && !cluster.control_plane_initialized())?;
-    let (own, endpoint) = (ObjectKey::of(cluster), of(cluster, byo_cluster).normalized()?);
+    let (own, endpoint) = (ObjectKey::of(cluster), effective(cluster, byo_cluster).normalized()?);
     let names = ctx.indexes.clusters_by_endpoint.iter().flat_map(|index| index.names(&ObjectKey::new("", &endpoint)));
     let keys = names.filter_map(|name| name.split_once('/').map(|(namespace, name)| ObjectKey::new(namespace, name)));
     let others: Vec<_> = keys.filter(|key| *key != own).filter_map(|key| Contender::of(ctx, key, &endpoint)).collect();
-    others.first()?;
+    if others.is_empty() {
+        return None;
+    }
     let first = Contender::of(ctx, own, &endpoint)?.gives_way_to(&others)?;
     let message = format!(
         "Cluster {} has the endpoint {endpoint} already, and this one would take it away. Correct \
@@ -70,6 +73,31 @@ pub fn in_use(ctx: &Context, cluster: &Cluster, byo_cluster: Option<&ByoCluster>
     Some(ConditionUpdate::mark_false(Reason::EndpointInUse, message))
 }
 
+/// The host in a control-plane machine's `spec.pick`.
+struct ControlPlaneHost {
+    name: String,
+    has_endpoint_address: bool,
+}
+
+impl ControlPlaneHost {
+    fn of(ctx: &Context, byo_machine: &ByoMachine, endpoint: &str) -> Option<Self> {
+        // The node runs on when its ByoHost is deleted, and the ByoMachine remembers its addresses.
+        let has_endpoint_address = match ctx.host_held_by(byo_machine).filter(|host| host.has_reported()) {
+            Some(host) => host.is_at(endpoint),
+            None => byo_machine.status.addresses.iter().any(|it| it.address == endpoint),
+        };
+        Some(Self { name: byo_machine.spec.pick.as_ref()?.host.clone(), has_endpoint_address })
+    }
+}
+
+/// A DNS name cannot be matched against addresses, so `spec.endpointOnHost` decides for a single host.
+fn endpoint_holder(hosts: &[ControlPlaneHost], endpoint_on_host: bool) -> Option<&ControlPlaneHost> {
+    match hosts {
+        [only] if endpoint_on_host => Some(only),
+        _ => hosts.iter().find(|host| host.has_endpoint_address),
+    }
+}
+
 /// Why a new control-plane machine must wait, if Cluster API would then delete the one whose host is the endpoint.
 pub async fn would_be_lost(
     ctx: &Context,
@@ -77,17 +105,15 @@ pub async fn would_be_lost(
     byo_cluster: Option<&ByoCluster>,
 ) -> Result<Option<ConditionUpdate>> {
     let spec = byo_cluster.map(|it| it.spec.clone()).unwrap_or_default();
-    let (key, endpoint) = (ObjectKey::of(cluster), &of(cluster, byo_cluster).host);
+    let (key, endpoint) = (ObjectKey::of(cluster), &effective(cluster, byo_cluster).host);
     let is_leaving = |name: &str| ctx.machines.get(&key.sibling(name)).is_none_or(|machine| machine.is_deleting());
     let control_plane: Vec<_> = (ctx.byo_machines_of(&key))
         .filter(|it| {
             it.label(names::CONTROL_PLANE).is_some() && !it.cluster_api_owner("Machine").is_some_and(is_leaving)
         })
         .collect();
-    let hosts: Vec<_> = control_plane.iter().filter_map(|byo_machine| ctx.host_held_by(byo_machine)).collect();
-    // A name cannot be matched against the host's addresses.
-    let by_spec = hosts.first().filter(|_| spec.endpoint_on_host && hosts.len() == 1);
-    let holder = hosts.iter().find(|host| host.is_at(endpoint)).or(by_spec);
+    let hosts: Vec<_> = control_plane.iter().filter_map(|it| ControlPlaneHost::of(ctx, it, endpoint)).collect();
+    let holder = endpoint_holder(&hosts, spec.endpoint_on_host);
     // Without a control-plane provider, nothing deletes a Machine in return for a new one.
     let is_replaceable = !spec.allow_endpoint_host_replacement && !cluster.spec.control_plane_ref.name.is_empty();
     let Some(holder) = holder.filter(|_| is_replaceable) else { return Ok(None) };
@@ -99,7 +125,7 @@ pub async fn would_be_lost(
         "This machine would replace the one on host {}, and the endpoint {endpoint} is that host's own: the cluster \
          would be lost. It takes no host, and the cluster runs on. Undo the change to the control plane, then delete \
          this new Machine. If you will move the endpoint yourself, set spec.allowEndpointHostReplacement on the ByoCluster",
-        holder.name()
+        holder.name
     );
     Ok(Some(ConditionUpdate::mark_false(Reason::WouldReplaceEndpointHost, message)))
 }
@@ -107,6 +133,24 @@ pub async fn would_be_lost(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_endpoint_is_held_by_the_host_with_its_address_or_by_the_only_one() {
+        for (has_address, endpoint_on_host, expected) in [
+            (&[][..], true, None),
+            (&[false], false, None),
+            (&[false], true, Some("0")),
+            (&[true], false, Some("0")),
+            (&[false, true], false, Some("1")),
+            (&[false, false], true, None),
+        ] {
+            let host =
+                |(index, has): (usize, &bool)| ControlPlaneHost { name: index.to_string(), has_endpoint_address: *has };
+            let hosts: Vec<_> = has_address.iter().enumerate().map(host).collect();
+            let holder = endpoint_holder(&hosts, endpoint_on_host).map(|host| host.name.as_str());
+            assert_eq!(holder, expected, "{has_address:?} {endpoint_on_host}");
+        }
+    }
 
     #[test]
     fn the_cluster_that_has_started_keeps_the_endpoint_and_otherwise_the_older_one() {

@@ -10,6 +10,7 @@ use crate::support::{JOIN, SKIP, Site, cloud_config};
 tests![
     a_release_keeps_the_operators_data_and_none_of_the_clusters,
     an_adopted_node_keeps_the_operators_data,
+    a_release_keeps_what_was_there_under_the_nodes_own_names,
     a_failed_join_of_the_real_kubeadm_keeps_the_operators_etcd,
     a_local_users_link_is_not_followed,
     a_file_that_cannot_be_put_back_is_kept_and_named,
@@ -38,6 +39,26 @@ async fn an_adopted_node_keeps_the_operators_data() -> Result<()> {
     host.start_again().await?;
     site.release("m", &host).await?;
     assert_eq!(run(&host, LIST_DATA).await?, host.read("/lab/before").await?);
+    Ok(())
+}
+
+async fn a_release_keeps_what_was_there_under_the_nodes_own_names() -> Result<()> {
+    let site = Site::new("names").await?;
+    let host = site.host(&[SKIP]).await?;
+    let earlier = "mkdir -p /srv/etcd/member /var/lib/kubelet/volumeplugins/nas
+        echo precious | tee /srv/etcd/member/db /var/lib/kubelet/{config.yaml,volumeplugins/nas/driver}";
+    let list = "grep -r '' /srv/etcd /var/lib/kubelet | sort";
+    run(&host, earlier).await?;
+    let before = run(&host, list).await?;
+    let files = json!([{"path": "/run/kubeadm/kubeadm.yaml", "content": "etcd: {local: {dataDir: /srv/etcd}}"}]);
+    let as_a_node =
+        "mkdir -p /etc/kubernetes/manifests; echo '- --data-dir=/srv/etcd' >/etc/kubernetes/manifests/etcd.yaml
+        echo ours | tee /var/lib/kubelet/config.yaml /var/lib/kubelet/volumeplugins/new";
+    let data = format!("#cloud-config\nwrite_files: {files}\nruncmd: {}\n", json!([as_a_node, JOIN]));
+    site.machine("m", json!({}), &data).await?;
+    site.until_running("m").await?;
+    site.release("m", &host).await?;
+    assert_eq!(run(&host, list).await?, before);
     Ok(())
 }
 

@@ -32,7 +32,6 @@ const OF_KUBELET: &[&str] = &[
     "volumeplugins",
     marker::NAME,
 ];
-/// The last only where the node runs etcd. An etcd of the operator's may have its own certificates there.
 const CERTIFICATES: &[&str] = &[
     "apiserver.crt",
     "apiserver.key",
@@ -48,7 +47,17 @@ const CERTIFICATES: &[&str] = &[
     "front-proxy-client.key",
     "sa.key",
     "sa.pub",
-    "etcd",
+];
+/// In `pki/etcd`, where an etcd of the operator's may have its own certificates.
+const ETCD_CERTIFICATES: &[&str] = &[
+    "ca.crt",
+    "ca.key",
+    "healthcheck-client.crt",
+    "healthcheck-client.key",
+    "peer.crt",
+    "peer.key",
+    "server.crt",
+    "server.key",
 ];
 
 /// What `kubeadm reset` removes the signs of, kept for the steps that follow it and for a reset that is repeated.
@@ -73,29 +82,31 @@ impl NodeRecord {
     }
 }
 
-/// A directory that a reset would empty, and the names in it that it may delete.
+/// A directory that a reset would empty, and what it may delete there.
 #[derive(Debug, PartialEq)]
 pub(super) struct DataDirectory {
     pub path: PathBuf,
     own: &'static [&'static str],
+    /// What was below those names before the claim.
+    earlier: Vec<PathBuf>,
 }
 
 impl DataDirectory {
     pub fn all(etcd_dir: Option<&Path>, pre_claim: Option<&PreClaimState>) -> Vec<Self> {
-        let had_member = pre_claim.is_some_and(|pre_claim| pre_claim.had_etcd_data);
-        let is_default = |directory: &Path| directory == Path::new(ETCD_DIR);
-        let mut all = vec![
-            Self { path: KUBELET_DIR.into(), own: OF_KUBELET },
-            Self {
-                path: ETCD_DIR.into(),
-                own: if etcd_dir.is_some_and(is_default) && !had_member { OF_ETCD } else { &[] },
-            },
-        ];
-        all.extend(etcd_dir.filter(|it| !is_default(it)).map(|it| Self { path: it.into(), own: OF_ETCD }));
+        let directory = |path: &Path, own| {
+            let earlier = pre_claim.into_iter().flat_map(|it| &it.kubelet_entries).filter(|it| it.starts_with(path));
+            Self { path: path.into(), own, earlier: earlier.cloned().collect() }
+        };
+        let of_etcd = |path: &Path| {
+            let made_member = etcd_dir == Some(path) && !pre_claim.is_some_and(|it| it.had_etcd_member_in(path));
+            directory(path, if made_member { OF_ETCD } else { &[] })
+        };
+        let mut all = vec![directory(KUBELET_DIR.as_ref(), OF_KUBELET), of_etcd(ETCD_DIR.as_ref())];
+        all.extend(etcd_dir.filter(|it| *it != Path::new(ETCD_DIR)).map(of_etcd));
         // Otherwise the record has a copy of each file that was there.
         if pre_claim.is_none() {
-            let own = &CERTIFICATES[..CERTIFICATES.len() - usize::from(etcd_dir.is_none())];
-            all.push(Self { path: PKI_DIR.into(), own });
+            all.push(directory(PKI_DIR.as_ref(), CERTIFICATES));
+            all.extend(etcd_dir.map(|_| directory(&Path::new(PKI_DIR).join("etcd"), ETCD_CERTIFICATES)));
         }
         all
     }
@@ -103,13 +114,29 @@ impl DataDirectory {
     pub fn foreign_entries(&self) -> io::Result<Vec<PathBuf>> {
         let mut entries = disk::list(&self.path).map_err(disk::at(&self.path))?;
         entries.retain(|entry| !self.own.iter().any(|name| entry.ends_with(name)));
+        entries.extend(self.earlier.iter().cloned());
         Ok(entries)
     }
 
     /// Nothing may be mounted in the directory.
     pub fn remove_own(&self) -> io::Result<()> {
-        self.own.iter().try_for_each(|name| files::remove_all(&self.path.join(name)))
+        for own in self.own.iter().map(|name| self.path.join(name)) {
+            let is_shared = self.earlier.iter().any(|it| it.starts_with(&own));
+            let mut entries = if is_shared { disk::list(&own).map_err(disk::at(&own))? } else { vec![own] };
+            entries.retain(|entry| !self.earlier.contains(entry));
+            entries.iter().try_for_each(|entry| files::remove_all(entry))?;
+        }
+        if self.own == ETCD_CERTIFICATES {
+            // It stays if anything else is in it.
+            let _ = fs::remove_dir(&self.path);
+        }
+        Ok(())
     }
+}
+
+/// The paths that the kubelet will use, whether or not they exist.
+pub(super) fn kubelet_paths() -> impl Iterator<Item = PathBuf> {
+    OF_KUBELET.iter().filter(|name| **name != marker::NAME).map(|name| Path::new(KUBELET_DIR).join(name))
 }
 
 /// Every name that [`data_in`] can return.
@@ -145,24 +172,25 @@ mod tests {
 
     #[test]
     fn only_the_member_that_the_node_has_made_is_deleted() {
-        for (etcd_dir, had_etcd_data, expected) in [
-            (None, Some(false), ""),
+        for (etcd_dir, had_member_in, expected) in [
+            (None, Some(""), ""),
             (None, None, ""),
-            (Some(ETCD_DIR), Some(false), "/var/lib/etcd/member"),
-            (Some(ETCD_DIR), Some(true), ""),
-            (Some(ETCD_DIR), None, "/var/lib/etcd/member /etc/kubernetes/pki/etcd"),
-            (Some("/srv/etcd"), Some(true), "/srv/etcd/member"),
+            (Some(ETCD_DIR), Some(""), "/var/lib/etcd/member"),
+            (Some(ETCD_DIR), Some(ETCD_DIR), ""),
+            (Some(ETCD_DIR), None, "/var/lib/etcd/member /etc/kubernetes/pki/etcd/peer.key"),
+            (Some("/srv/etcd"), Some(ETCD_DIR), "/srv/etcd/member"),
+            (Some("/srv/etcd"), Some("/srv/etcd"), ""),
         ] {
-            let pre_claim = had_etcd_data.map(|had| {
+            let pre_claim = had_member_in.map(|directory| {
                 let mut pre_claim = PreClaimState::default();
-                pre_claim.had_etcd_data = had;
+                pre_claim.etcd_data_dirs.insert(directory.into());
                 pre_claim
             });
             let directories = DataDirectory::all(etcd_dir.map(Path::new), pre_claim.as_ref());
             let own =
                 directories.iter().flat_map(|it| it.own.iter().map(|name| format!("{}/{name}", it.path.display())));
-            let of_etcd: Vec<_> = own.filter(|path| path.ends_with("/member") || path.ends_with("/etcd")).collect();
-            assert_eq!(of_etcd.join(" "), expected, "{etcd_dir:?} {had_etcd_data:?}");
+            let of_etcd: Vec<_> = own.filter(|path| path.ends_with("/member") || path.ends_with("/peer.key")).collect();
+            assert_eq!(of_etcd.join(" "), expected, "{etcd_dir:?} {had_member_in:?}");
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ETCD_DIR, PKI_DIR, cni, distribution, kernel, kubeadm, packet_rules, reboot};
+use super::{ETCD_DIR, PKI_DIR, cni, data, distribution, kernel, kubeadm, packet_rules, reboot};
 use crate::agent::host::files::{self, Attributes};
 use crate::agent::host::network::{Network, Route};
 use crate::agent::host::{Runner, StepFailure, disk, mounts, paths};
@@ -42,6 +42,12 @@ pub struct PreClaimState {
     /// See [`distribution::snapshot`].
     #[serde(default)]
     pub(super) distribution_paths: Option<BTreeSet<PathBuf>>,
+    /// Those of the bootstrap data's `dataDir`s that had an etcd member already.
+    #[serde(default)]
+    pub(super) etcd_data_dirs: BTreeSet<PathBuf>,
+    /// The entries of the directories among [`data::kubelet_paths`].
+    #[serde(default)]
+    pub(super) kubelet_entries: BTreeSet<PathBuf>,
     /// What `kubeadm reset` deletes or a network plugin renames, though it was the operator's.
     files: Vec<KeptFile>,
 }
@@ -79,6 +85,19 @@ impl PreClaimState {
         recorded.map_err(|error| StepFailure::new("recording the host's state", error))
     }
 
+    /// Call it before kubeadm runs, since only the bootstrap data says where etcd will keep its data.
+    pub fn record_etcd_data_dirs(dir: &Path, data_dirs: Vec<PathBuf>) -> Result<(), StepFailure> {
+        let in_use: Vec<_> = data_dirs.into_iter().filter(|it| it.join("member").exists()).collect();
+        let Some(mut pre_claim) = Self::load(dir)?.filter(|_| !in_use.is_empty()) else { return Ok(()) };
+        pre_claim.etcd_data_dirs.extend(in_use);
+        disk::write_record(&dir.join(FILE), &pre_claim)
+            .map_err(|error| StepFailure::new("recording the host's state", error))
+    }
+
+    pub(super) fn had_etcd_member_in(&self, data_dir: &Path) -> bool {
+        self.etcd_data_dirs.contains(data_dir) || (self.had_etcd_data && data_dir == Path::new(ETCD_DIR))
+    }
+
     pub(super) fn load(dir: &Path) -> Result<Option<Self>, StepFailure> {
         disk::read_record(&dir.join(FILE)).map_err(|error| {
             let remedy = "if you delete that file, the reset also removes any CNI files that the host had before";
@@ -91,6 +110,14 @@ impl PreClaimState {
         let mut files = Vec::new();
         for directory in [cni::CONFIG_DIR, PKI_DIR] {
             keep_files(&paths::resolve(Path::new(directory))?, &mut files)?;
+        }
+        let mut kubelet_entries = BTreeSet::new();
+        for path in data::kubelet_paths() {
+            if path.is_dir() {
+                kubelet_entries.extend(disk::list(&path)?.into_iter().filter(|entry| entry.to_str().is_some()));
+            } else if path.is_file() {
+                keep_file(path, &mut files)?;
+            }
         }
         // JSON has no room for other names, and no directory that a reset empties has one.
         let points = mounts::table()?.into_iter().map(|mount| mount.point).filter(|point| point.to_str().is_some());
@@ -107,6 +134,8 @@ impl PreClaimState {
             kernel_objects: Some(reboot::KernelObjects::observe()),
             kubeadm_backups: kubeadm::backups()?,
             distribution_paths: Some(distribution::snapshot()),
+            etcd_data_dirs: BTreeSet::new(),
+            kubelet_entries,
             files,
         })
     }
@@ -126,15 +155,18 @@ impl PreClaimState {
 
 fn keep_files(directory: &Path, kept: &mut Vec<KeptFile>) -> io::Result<()> {
     for path in disk::list(directory).map_err(disk::at(directory))?.into_iter().filter(|path| path.to_str().is_some()) {
-        let metadata = path.symlink_metadata()?;
-        if metadata.is_dir() {
-            keep_files(&path, kept)?;
-        } else if metadata.is_file()
-            && metadata.len() <= MAX_KEPT_FILE_BYTES
-            && let Some(attributes) = Attributes::read(&path)?
-        {
-            kept.push(KeptFile { content: fs::read(&path).map_err(disk::at(&path))?, path, attributes });
-        }
+        if path.symlink_metadata()?.is_dir() { keep_files(&path, kept)? } else { keep_file(path, kept)? }
+    }
+    Ok(())
+}
+
+fn keep_file(path: PathBuf, kept: &mut Vec<KeptFile>) -> io::Result<()> {
+    let metadata = path.symlink_metadata()?;
+    if metadata.is_file()
+        && metadata.len() <= MAX_KEPT_FILE_BYTES
+        && let Some(attributes) = Attributes::read(&path)?
+    {
+        kept.push(KeptFile { content: fs::read(&path).map_err(disk::at(&path))?, path, attributes });
     }
     Ok(())
 }

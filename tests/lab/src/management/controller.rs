@@ -102,13 +102,16 @@ impl Controller {
     /// Starts it, killing the process before if need be, and waits until it is ready.
     ///
     /// Write `args` as `--flag=value`; each replaces the Deployment's flag of that name, for this run.
+    /// As in a shell, `NAME=value` before the arguments sets an environment variable.
     pub async fn start(&self, args: &[&str]) -> Result<()> {
+        let (variables, args) = args.split_at(args.iter().take_while(|it| !it.starts_with('-')).count());
         if self.process().is_ok() {
             self.kill().await?;
         }
         let args: Vec<_> = args.iter().map(ToString::to_string).collect();
         let mut command = self.port.command();
         command.arg(&self.program).args(with_overrides(&self.args, &args)).envs(self.env.iter().cloned());
+        command.envs(variables.iter().filter_map(|it| it.split_once('=')));
         let process = Arc::new(Daemon::spawn(&self.log_name, &mut command)?);
         *self.process.lock().unwrap_or_else(PoisonError::into_inner) = Some(process.clone());
         let ready = async || {
