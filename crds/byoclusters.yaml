@@ -115,6 +115,20 @@ spec:
                   The default for spec.mirror in this cluster's K8sInstallerConfigs that set
                   neither mirror nor bundleRepo. A ClusterClass can patch this field, but not those.
                 type: string
+              replacementNoticeSeconds:
+                description: "Under InPlace: for how long the replacement of a machine is announced, when a change cannot be made in place. By default 600."
+                format: int32
+                minimum: 0
+                type: integer
+              upgradeStrategy:
+                description: >-
+                  Replace, the default, wipes each host in an upgrade and joins a new node.
+                  InPlace upgrades the nodes where they are, and needs no spare host; run `byohctl
+                  in-place enable` first.
+                enum:
+                - Replace
+                - InPlace
+                type: string
             type: object
           status:
             description: The observed state of the ByoCluster.

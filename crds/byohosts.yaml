@@ -151,7 +151,9 @@ spec:
                     pattern: ^[a-z0-9]{6,64}$
                     type: string
                   kubernetesVersion:
-                    description: The Kubernetes version of the Machine.
+                    description: >-
+                      The Kubernetes version that the node has. It follows the Machine's once an
+                      upgrade in place has succeeded.
                     type: string
                   machine:
                     description: The name of its Machine.
@@ -256,6 +258,103 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-map-type: atomic
+              operation:
+                description: >-
+                  What the agent is to do besides the claim. Written by the manager, or by
+                  byohctl.
+                properties:
+                  claimID:
+                    description: >-
+                      The spec.claim.id whose node the manager is upgrading. The operation is removed
+                      with that claim.
+                    type: string
+                  id:
+                    description: A random ID. The agent never carries out the same one twice.
+                    pattern: ^[a-z0-9]{6,64}$
+                    type: string
+                  planSecret:
+                    description: >-
+                      The Secret with the installation plan, which the host may read until it is
+                      done. Written by the manager.
+                    type: string
+                  prepare:
+                    description: >-
+                      Downloads and verifies a Kubernetes version. A node also pulls its images.
+                      Nothing that runs is disturbed.
+                    properties:
+                      installerTemplate:
+                        description: >-
+                          The K8sInstallerConfigTemplate that says where the files come from. By default
+                          that is the one in the installerRef of the host's machine, and for a free host
+                          the official releases.
+                        type: string
+                      kubernetesVersion:
+                        description: Such as v1.34.3.
+                        type: string
+                      mirror:
+                        description: >-
+                          The mirror, if that config names no source. By default the installerMirror of
+                          the host's ByoCluster.
+                        type: string
+                    required:
+                    - kubernetesVersion
+                    type: object
+                  requestedAt:
+                    description: When it was requested.
+                    format: date-time
+                    type: string
+                  retries:
+                    description: How many requests for the same work have failed before this one.
+                    format: int32
+                    minimum: 0
+                    type: integer
+                  type:
+                    description: Prepare or UpgradeNode. Its parameters are in the field of the same name.
+                    enum:
+                    - Prepare
+                    - UpgradeNode
+                    type: string
+                  upgradeNode:
+                    description: Upgrades the host's node with kubeadm, changes its kubelet's flags, or both.
+                    properties:
+                      ignorePreflightErrors:
+                        description: kubeadm's --ignore-preflight-errors.
+                        items:
+                          type: string
+                        type: array
+                      kubeletArgs:
+                        description: Flags to give the kubelet, in place of any of the same names.
+                        items:
+                          description: A flag of the kubelet.
+                          properties:
+                            name:
+                              description: Its name, without dashes in front.
+                              type: string
+                            value:
+                              default: ""
+                              description: Its value.
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        type: array
+                      kubernetesVersion:
+                        description: The new version. Without one, the node keeps its binaries.
+                        type: string
+                      patchesDirectory:
+                        description: kubeadm's --patches.
+                        type: string
+                      removedKubeletArgs:
+                        description: The names of flags to take away from the kubelet.
+                        items:
+                          type: string
+                        type: array
+                    type: object
+                required:
+                - id
+                - type
+                - requestedAt
+                type: object
               uninstallationScript:
                 description: >-
                   The uninstall script, as a v0.5.0 agent stored it. Later agents keep it on the
@@ -394,6 +493,31 @@ spec:
                     - reason
                     - message
                     type: object
+                  operation:
+                    description: The progress of spec.operation, or else of the last operation.
+                    properties:
+                      id:
+                        description: The operation's ID.
+                        type: string
+                      message:
+                        description: The step that is running, what was done, or why it failed.
+                        type: string
+                      partial:
+                        description: >-
+                          True if a failed UpgradeNode has left components of the control plane at the
+                          new version.
+                        type: boolean
+                      phase:
+                        description: Running, Succeeded or Failed.
+                        enum:
+                        - Running
+                        - Succeeded
+                        - Failed
+                        type: string
+                    required:
+                    - id
+                    - phase
+                    type: object
                   preflight:
                     description: The facts from which the condition PreflightPassed is derived.
                     properties:
@@ -492,6 +616,12 @@ spec:
                   skipInstallation:
                     description: Whether the agent runs with --skip-installation.
                     type: boolean
+                  supportedOperations:
+                    description: The types of spec.operation that the agent can carry out.
+                    items:
+                      type: string
+                    maxItems: 64
+                    type: array
                 type: object
                 x-kubernetes-map-type: atomic
               agentVersion:
@@ -516,7 +646,8 @@ spec:
               conditions:
                 description: >-
                   Ready says what the host is waiting for, or what failed. Online, Cordoned and
-                  PreflightPassed are independent of the phase.
+                  PreflightPassed are independent of the phase. OperationSucceeded is about
+                  spec.operation.
                 items:
                   description: One aspect of an object's state.
                   properties:

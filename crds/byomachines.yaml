@@ -35,6 +35,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.upgrade.phase
+      name: Upgrade
+      type: string
     - jsonPath: .spec.providerID
       name: ProviderID
       priority: 1
@@ -250,7 +253,8 @@ spec:
                 description: >-
                   The conditions Ready, BYOHostReady and Paused. Ready says what the machine is
                   waiting for, or what failed. MatchesTemplate is there only while the machine's
-                  ByoMachineTemplate is edited in place or missing.
+                  ByoMachineTemplate is edited in place or missing, and NodeUpToDate only during an
+                  upgrade in place.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -314,6 +318,39 @@ spec:
               ready:
                 description: True once the host is a node. Cluster API reads this under contract v1beta1.
                 type: boolean
+              upgrade:
+                description: >-
+                  The progress of a change to the machine under the upgradeStrategy InPlace. The
+                  condition NodeUpToDate explains it.
+                properties:
+                  kubernetesVersion:
+                    description: The version that the node is to have.
+                    type: string
+                  ownerGeneration:
+                    description: >-
+                      The metadata.generation of the KubeadmControlPlane or MachineDeployment that
+                      was judged.
+                    format: int64
+                    type: integer
+                  phase:
+                    description: >-
+                      Preparing, Waiting, Prepared, Draining, Upgrading, Verifying or Completed.
+                      Otherwise Blocked, Failed or Abandoned; or, for a change that cannot be made in
+                      place, ReplacementAnnounced and then Replacing.
+                    type: string
+                  revision:
+                    description: A digest of the version and the settings that the node is to have.
+                    type: string
+                  since:
+                    description: When this phase began.
+                    format: date-time
+                    type: string
+                required:
+                - phase
+                - since
+                - kubernetesVersion
+                - revision
+                type: object
             type: object
         type: object
     served: true

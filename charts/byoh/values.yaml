@@ -52,6 +52,13 @@ manager:
   extraArgs: []
   extraEnv: []
 
+inPlaceUpgrades:
+  # Registers the manager's runtime hooks. It needs Cluster API's feature gates InPlaceUpdates and RuntimeSDK. Cluster API
+  # does not start while the manager is down, so run two replicas.
+  enabled: false
+  # A label selector, for when another extension serves the other namespaces.
+  namespaceSelector: {}
+
 certManager:
   # Without cert-manager, the chart generates the webhooks' certificate once, for ten years.
   enabled: true

@@ -32,6 +32,28 @@ rules:
   - apiGroups: [controlplane.cluster.x-k8s.io]
     resources: [kubeadmcontrolplanes]
     verbs: [get]
+  # Upgrades in place. Patch: start an update, and shield it from health checks. Delete: a surge Machine with no host.
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machines]
+    verbs: [patch, delete]
+  # What is being rolled out.
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedeployments]
+    verbs: [get]
+  - apiGroups: [bootstrap.cluster.x-k8s.io]
+    resources: [kubeadmconfigs, kubeadmconfigtemplates]
+    verbs: [get]
+  # The outdated expiry date of a node's certificates; a single node's taints, which its joinConfiguration must have too.
+  - apiGroups: [bootstrap.cluster.x-k8s.io]
+    resources: [kubeadmconfigs]
+    verbs: [patch]
+  - apiGroups: [controlplane.cluster.x-k8s.io]
+    resources: [kubeadmcontrolplanes]
+    verbs: [patch]
+  - apiGroups: [runtime.cluster.x-k8s.io]
+    resources: [extensionconfigs]
+    resourceNames: [byoh]
+    verbs: [get]
   # Get: workload kubeconfigs, installers' logins, and what it grants to hosts. Create and delete: installation plans,
   # and tokens in kube-system, where clusterctl cannot install a Role.
   - apiGroups: [""]

@@ -36,6 +36,7 @@ spec:
   controlPlaneEndpoint:
     host: "${CONTROL_PLANE_ENDPOINT_HOST}"
     port: ${CONTROL_PLANE_ENDPOINT_PORT:=6443}
+  upgradeStrategy: ${UPGRADE_STRATEGY:=Replace}
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: K8sInstallerConfigTemplate
@@ -87,6 +88,7 @@ spec:
         extraArgs:
           # Up to Kubernetes 1.35 kubeadm has this directory made, and its default is under /usr, which may be read-only.
           flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
+    # Keep these two alike: an upgrade in place turns the first node's initConfiguration into the joinConfiguration.
     initConfiguration:
       nodeRegistration:
         criSocket: "${CRI_SOCKET:=unix:///var/run/containerd/containerd.sock}"
@@ -129,6 +131,11 @@ metadata:
 spec:
   clusterName: "${CLUSTER_NAME}"
   replicas: ${WORKER_MACHINE_COUNT}
+  strategy:
+    # The limits that go with each upgradeStrategy. The next line chooses.
+    <<: [rollingUpdate: &Replace {maxSurge: 1, maxUnavailable: 0}, rollingUpdate: &InPlace {maxSurge: 0, maxUnavailable: 1}]
+    rollingUpdate: *${UPGRADE_STRATEGY:=Replace}
+    type: RollingUpdate
   selector:
     matchLabels: {}
   template:

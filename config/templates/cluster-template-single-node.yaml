@@ -38,6 +38,7 @@ spec:
     port: 6443
   # The machine takes only the host with that address. Turn this off if the address is translated on its way there.
   endpointOnHost: ${ENDPOINT_ON_HOST:=true}
+  upgradeStrategy: ${UPGRADE_STRATEGY:=Replace}
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: K8sInstallerConfigTemplate
@@ -89,6 +90,7 @@ spec:
         extraArgs:
           # Up to Kubernetes 1.35 kubeadm has this directory made, and its default is under /usr, which may be read-only.
           flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
+    # Keep these two alike: an upgrade in place turns the first node's initConfiguration into the joinConfiguration.
     initConfiguration:
       nodeRegistration:
         criSocket: "${CRI_SOCKET:=unix:///var/run/containerd/containerd.sock}"
@@ -97,3 +99,5 @@ spec:
     joinConfiguration:
       nodeRegistration:
         criSocket: "${CRI_SOCKET:=unix:///var/run/containerd/containerd.sock}"
+        # Pods may run on the control plane.
+        taints: []

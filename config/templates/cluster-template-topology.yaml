@@ -2,6 +2,7 @@
 #
 # clusterctl takes a variable's default from its first mention, so this line lets the variables be unset.
 #   ${HOST_SELECTOR:=""} ${CONTROL_PLANE_HOST_SELECTOR:=""} ${WORKER_HOST_SELECTOR:=""} ${INSTALLER_MIRROR:=""}
+#   ${UPGRADE_STRATEGY:=""}
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: K8sInstallerConfigTemplate
 metadata:
@@ -37,6 +38,11 @@ spec:
         - class: worker
           name: md-0
           replicas: ${WORKER_MACHINE_COUNT}
+          strategy:
+            # The limits that go with each upgradeStrategy. The next line chooses.
+            <<: [rollingUpdate: &Replace {maxSurge: 1, maxUnavailable: 0}, rollingUpdate: &InPlace {maxSurge: 0, maxUnavailable: 1}]
+            rollingUpdate: *${UPGRADE_STRATEGY:=Replace}
+            type: RollingUpdate
           nodeDrainTimeout: ${NODE_DRAIN_TIMEOUT:=10m}
           nodeVolumeDetachTimeout: ${NODE_VOLUME_DETACH_TIMEOUT:=5m}
     variables:
@@ -60,3 +66,6 @@ spec:
         value: "${CLUSTER_NAME}"
       - name: imageRepository
         value: "${IMAGE_REPOSITORY:=registry.k8s.io}"
+      # Only if UPGRADE_STRATEGY is set, since a class that an earlier release has put in the namespace lacks the variable.
+      ${UPGRADE_STRATEGY/${UPGRADE_STRATEGY:=-}/- name: upgradeStrategy}
+        ${UPGRADE_STRATEGY/${UPGRADE_STRATEGY:=-}/value: }${UPGRADE_STRATEGY}

@@ -116,7 +116,27 @@ spec:
           description: Where Kubernetes' own images come from.
           type: string
           default: registry.k8s.io
+    - name: upgradeStrategy
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: Whether an upgrade replaces each node, or upgrades it in place.
+          type: string
+          enum: [Replace, InPlace]
+          default: Replace
   patches:
+    - name: upgrade-strategy
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ByoClusterTemplate
+            matchResources:
+              infrastructureCluster: true
+          jsonPatches:
+            - op: add
+              path: /spec/template/spec/upgradeStrategy
+              valueFrom:
+                variable: upgradeStrategy
     - name: endpoint
       definitions:
         - selector:
@@ -314,6 +334,8 @@ spec:
         initConfiguration:
           nodeRegistration:
             criSocket: unix:///var/run/containerd/containerd.sock
+            ignorePreflightErrors:
+              - DirAvailable--etc-kubernetes-manifests
         joinConfiguration:
           nodeRegistration:
             criSocket: unix:///var/run/containerd/containerd.sock

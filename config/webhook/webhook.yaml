@@ -110,3 +110,23 @@ webhooks:
         apiVersions: [v1beta1]
         operations: [CREATE, UPDATE, DELETE]
         resources: [byomachinetemplates]
+  # Keeps Cluster API from replacing a node unannounced, under the upgradeStrategy InPlace. It fails open, since it sees
+  # the Machines of every provider.
+  - name: vmachinedeletion.kb.io
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: byoh-webhook-service
+        namespace: byoh-system
+        path: /validate-infrastructure-cluster-x-k8s-io-v1beta1-machine-deletion
+    rules:
+      - apiGroups: [cluster.x-k8s.io]
+        apiVersions: [v1beta2]
+        operations: [DELETE]
+        resources: [machines]
+    matchConditions:
+      - name: of-a-byomachine
+        expression: "oldObject.spec.infrastructureRef.kind == 'ByoMachine'"

@@ -4,7 +4,10 @@ use std::{net::IpAddr, sync::Arc};
 
 use kube::Client;
 
-use crate::api::host::{ByoHost, ClaimStatus, Problem};
+use crate::api::{
+    host::{ByoHost, ClaimStatus, Problem},
+    operation::OperationStatus,
+};
 
 /// From the session: the ByoHost as last seen, and a client for the cluster that has it.
 #[derive(Clone)]
@@ -31,6 +34,7 @@ pub struct WorkerStatus {
     pub carries: Option<ClaimStatus>,
     pub released: String,
     pub obstacle: Option<Problem>,
+    pub operation: Option<OperationStatus>,
     /// What the claim's endpoint resolved to. It is not reported, but keeps a virtual IP out of `status.network`.
     pub endpoint: Vec<IpAddr>,
 }

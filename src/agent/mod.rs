@@ -16,6 +16,7 @@ pub(crate) mod journal;
 mod legacy;
 mod lock;
 mod metrics;
+mod operation;
 pub(crate) mod plan;
 mod preflight;
 mod session;

@@ -108,6 +108,15 @@ impl Steps {
         Installation::new(&directory, &Runner::new(&directory)).bin_dir()
     }
 
+    pub fn runner(&self) -> &Runner {
+        &self.runner
+    }
+
+    /// The claim's directory, if its bootstrap is complete.
+    pub fn node_directory(&self) -> Option<PathBuf> {
+        self.record().filter(|record| record.stage == Stage::Provisioned).map(|_| self.directory())
+    }
+
     fn record(&self) -> Option<&Record> {
         self.journal.entries().claim.as_ref()
     }

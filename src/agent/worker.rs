@@ -1,4 +1,5 @@
-//! The claim's state machine: inspects the host, runs the next step, reports it, and retries with backoff.
+//! The host's state machine: inspects the host, runs the claim's next step, reports it, and retries with backoff. While
+//! the claim needs nothing, it runs the steps of `spec.operation`.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -16,18 +17,22 @@ use super::{
     host::{Facts, NodeNetwork, ProxyBypass, node},
     journal::Record,
     metrics,
+    operation::{Next, Operations, Workplace},
     plan::{self, NodeState, Step},
     steps::Steps,
 };
 use crate::{
     api::{
         Object, Reference,
-        host::{ByoHost, Claim, ClaimStatus, Problem, Release, Stage},
+        host::{ByoHost, Claim, ClaimStatus, HostSpec, Problem, Release, Stage},
         installer::{INSTALL_SCRIPT, PLAN, UNINSTALL_SCRIPT},
         names,
+        operation::{Operation, OperationStatus},
         preflight::Check,
         reason::Reason,
+        version::KubernetesVersion,
     },
+    artifacts::Plan,
     client::{Backoff, describe},
 };
 
@@ -40,6 +45,7 @@ const SECRET_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Worker {
     flags: Arc<Flags>,
     steps: Steps,
+    operations: Operations,
     watched: watch::Receiver<Option<WatchedHost>>,
     is_sole_agent: watch::Receiver<bool>,
     progress: watch::Sender<Option<WorkerStatus>>,
@@ -86,12 +92,18 @@ pub async fn run(
     };
     let sender = progress.clone();
     let observer = move |record: Option<&Record>, step: &str| {
-        let released = sender.borrow().as_ref().map(|progress| progress.released.clone()).unwrap_or_default();
+        let before = sender.borrow().clone().unwrap_or_default();
         let carries = record.map(|record| claim_status(record, step));
-        publish(&sender, WorkerStatus { carries, released, obstacle: None, endpoint: endpoint_of(record) });
+        publish(&sender, WorkerStatus { carries, obstacle: None, endpoint: endpoint_of(record), ..before });
     };
     let steps = Steps::new(&flags, journal, Box::new(observer)).await;
-    Worker { flags, steps, watched, is_sole_agent, progress }.work().await;
+    let sender = progress.clone();
+    let observer = move |operation| {
+        let before = sender.borrow().clone().unwrap_or_default();
+        publish(&sender, WorkerStatus { operation: Some(operation), ..before });
+    };
+    let operations = Operations::new(&flags.state_dir, flags.download_path.as_ref(), Box::new(observer));
+    Worker { flags, steps, operations, watched, is_sole_agent, progress }.work().await;
 }
 
 impl Worker {
@@ -120,7 +132,13 @@ impl Worker {
             if let Some(spec) = spec {
                 retry.start_over_if_new(spec.claim.as_ref());
             }
-            self.report(&step, node_state, claim.filter(|_| is_sole_agent), retry.obstacle.clone());
+            let result = self.operations.result(spec);
+            self.report(&step, node_state, claim.filter(|_| is_sole_agent), retry.obstacle.clone(), result);
+            if matches!(step, Step::Wait | Step::Refuse(_))
+                && self.operate(watched.as_ref().filter(|_| is_sole_agent)).await
+            {
+                continue;
+            }
 
             let due = retry.not_before(&step);
             if matches!(step, Step::Wait | Step::Refuse(_)) || due.is_some() {
@@ -169,6 +187,7 @@ impl Worker {
         node_state: NodeState,
         claim: Option<&Claim>,
         failure_without_claim: Option<Problem>,
+        operation_result: Option<OperationStatus>,
     ) {
         let entries = self.steps.journal.entries();
         let carries = entries.claim.as_ref().map(|record| {
@@ -186,7 +205,45 @@ impl Worker {
             _ => failure_without_claim,
         };
         let (released, endpoint) = (entries.released.clone(), endpoint_of(entries.claim.as_ref()));
-        publish(&self.progress, WorkerStatus { carries, released, obstacle, endpoint });
+        let operation = operation_result.or_else(|| self.progress.borrow().as_ref()?.operation.clone());
+        publish(&self.progress, WorkerStatus { carries, released, obstacle, operation, endpoint });
+    }
+
+    /// Runs the next step of an operation. Returns whether there was one.
+    async fn operate(&mut self, watched: Option<&WatchedHost>) -> bool {
+        let spec = watched.map(|watched| &watched.host.spec);
+        let next = self.operations.next(spec, self.steps.journal.entries().claim.as_ref());
+        if next == Next::Wait {
+            return false;
+        }
+        let (mut changes, is_interruptible) = (self.watched.clone(), self.operations.is_interruptible());
+        let seen = changes.borrow().clone();
+        let is_overtaken = |now: &Option<WatchedHost>| {
+            let before = watched.or(seen.as_ref()).map(|before| request_of(&before.host.spec));
+            now.as_ref().is_some_and(|now| Some(request_of(&now.host.spec)) != before)
+        };
+        tokio::select! {
+            () = self.perform_operation(next, watched) => {}
+            Ok(_) = changes.wait_for(is_overtaken), if is_interruptible => {}
+        }
+        true
+    }
+
+    async fn perform_operation(&mut self, next: Next<'_>, watched: Option<&WatchedHost>) {
+        let in_spec = watched.and_then(|watched| watched.host.spec.claim.as_ref());
+        if let Some(claim) = self.operations.running_claim().or(in_spec).cloned() {
+            self.inspect_network(&claim).await;
+        }
+        let at = Workplace { runner: self.steps.runner(), claim_directory: self.steps.node_directory() };
+        match (next, watched) {
+            (Next::Wait, _) | (Next::Start(_), None) => {}
+            (Next::Fail { id, cause }, _) => self.operations.fail(&id, cause),
+            (Next::Resume, _) => self.operations.resume(at).await,
+            (Next::Start(operation), Some(watched)) => match plan_of(operation, watched).await {
+                Ok(plan) => self.operations.start(operation, in_spec, plan.as_ref(), at).await,
+                Err(cause) => self.operations.fail(&operation.id, &cause),
+            },
+        }
     }
 
     async fn perform(&mut self, step: &Step, watched: Option<&WatchedHost>) -> Result<(), Problem> {
@@ -301,6 +358,23 @@ async fn superseded(mut watched_hosts: watch::Receiver<Option<WatchedHost>>, bef
     if watched_hosts.wait_for(overtaken).await.is_err() {
         std::future::pending().await
     }
+}
+
+/// What of a spec decides whether an operation's step is still wanted.
+fn request_of(spec: &HostSpec) -> (Option<&str>, Option<(&str, bool)>) {
+    let claim = spec.claim.as_ref().map(|claim| (claim.holder.id.as_str(), claim.release.is_some()));
+    (spec.operation.as_ref().map(|operation| operation.id.as_str()), claim)
+}
+
+async fn plan_of(operation: &Operation, watched: &WatchedHost) -> Result<Option<Plan>, String> {
+    let Some(version) = operation.kubernetes_version() else { return Ok(None) };
+    let reference = Reference::secret(watched.host.ns(), &operation.plan_secret);
+    let data = secret(watched, Some(&reference)).await.map_err(|_| format!("cannot read Secret {}", reference.name))?;
+    let plan = Plan::parse(text(&data, PLAN).as_bytes()).map_err(|error| error.to_string())?;
+    if plan.kubernetes_version.parse::<KubernetesVersion>() != version.parse() {
+        return Err(format!("Secret {} has the plan of another version", reference.name));
+    }
+    Ok(Some(plan))
 }
 
 type SecretData = BTreeMap<String, ByteString>;

@@ -68,9 +68,29 @@ pub struct ClusterSpec {
     /// spec.clusterNetwork. Such a host can lose its network once the network plugin starts.
     #[serde(skip_serializing_if = "unset")]
     pub allow_network_overlap: bool,
+    /// Replace, the default, wipes each host in an upgrade and joins a new node. InPlace upgrades the nodes where they
+    /// are, and needs no spare host; run `byohctl in-place enable` first.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(with = "UpgradeStrategy")]
+    pub upgrade_strategy: Option<UpgradeStrategy>,
+    /// Under InPlace: for how long the replacement of a machine is announced, when a change cannot be made in place.
+    /// By default 600.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(range(min = 0))]
+    pub replacement_notice_seconds: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum UpgradeStrategy {
+    Replace,
+    InPlace,
 }
 
 impl ClusterSpec {
+    pub fn upgrades_in_place(&self) -> bool {
+        self.upgrade_strategy == Some(UpgradeStrategy::InPlace)
+    }
+
     pub fn failure_domain_label_key(&self) -> &str {
         if self.failure_domain_label.is_empty() { names::ZONE } else { &self.failure_domain_label }
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Object, cluster::Endpoint, cluster_network::ClusterNetwork, condition::ConditionStatus, names, unset};
 
 pub const GROUP: &str = "cluster.x-k8s.io";
+const PENDING_HOOKS: &str = "runtime.cluster.x-k8s.io/pending-hooks";
 const PRE_DRAIN_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
 const PRE_TERMINATE_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io";
 
@@ -140,17 +141,30 @@ pub struct MachineSpec {
     pub provider_id: String,
     pub bootstrap: Bootstrap,
     pub infrastructure_ref: Named,
+    /// Only in v1beta2.
+    #[serde(skip_serializing_if = "unset")]
+    pub deletion: MachineDeletion,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineDeletion {
+    pub node_drain_timeout_seconds: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Bootstrap {
     pub data_secret_name: String,
+    #[serde(skip_serializing_if = "unset")]
+    pub config_ref: Named,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct MachineStatus {
+    #[serde(skip_serializing_if = "unset")]
+    pub node_ref: Named,
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<CoreCondition>,
 }
@@ -158,6 +172,10 @@ pub struct MachineStatus {
 impl CoreCondition {
     fn says_control_plane_initialized(&self) -> bool {
         self.r#type == "ControlPlaneInitialized" && self.status == ConditionStatus::True
+    }
+
+    fn says_outdated(&self) -> bool {
+        self.r#type == "UpToDate" && self.status == ConditionStatus::False
     }
 
     fn says_hooks_are_past(&self) -> bool {
@@ -201,6 +219,21 @@ impl Machine {
         self.label(names::CONTROL_PLANE).is_some()
     }
 
+    /// Whether its control plane or MachineDeployment wants it to be different.
+    pub fn is_outdated(&self) -> bool {
+        self.status.conditions.iter().any(CoreCondition::says_outdated)
+    }
+
+    /// Whether Cluster API has begun to update it in place.
+    pub fn is_updating(&self) -> bool {
+        self.annotation(names::UPDATE_IN_PROGRESS).is_some() || self.awaits_update_hook()
+    }
+
+    /// Whether Cluster API has written all its new specs, and waits for the hook UpdateMachine to be done.
+    pub fn awaits_update_hook(&self) -> bool {
+        self.annotation(PENDING_HOOKS).is_some_and(|hooks| hooks.split(',').any(|hook| hook == "UpdateMachine"))
+    }
+
     /// The deletion hooks that Cluster API still waits for. It skips pre-drain hooks along with the drain, as when
     /// the whole cluster goes, and their annotations then stay for ever.
     pub fn pending_hooks(&self) -> Vec<&str> {
@@ -213,7 +246,8 @@ impl Machine {
     /// Drops all that the manager does not read.
     pub fn trimmed(mut self) -> Self {
         let wanted = |key: &String, _: &mut String| {
-            [names::PAUSED, names::DELETE_FOR_MOVE, names::CONTROL_PLANE].contains(&key.as_str())
+            [names::PAUSED, names::DELETE_FOR_MOVE, names::CONTROL_PLANE, names::UPDATE_IN_PROGRESS, PENDING_HOOKS]
+                .contains(&key.as_str())
                 || key.starts_with(PRE_DRAIN_HOOK)
                 || key.starts_with(PRE_TERMINATE_HOOK)
         };
@@ -223,7 +257,8 @@ impl Machine {
             (!map.is_empty()).then_some(map)
         });
         self.metadata = ObjectMeta { labels, annotations, ..bare(&mut self.metadata) };
-        self.status.conditions.retain(CoreCondition::says_hooks_are_past);
+        self.status.conditions.retain(|condition| condition.says_hooks_are_past() || condition.says_outdated());
+        (self.spec.bootstrap.config_ref, self.spec.deletion, self.status.node_ref) = Default::default();
         self
     }
 }

@@ -13,6 +13,7 @@ use super::{
     kind::kind,
     machine::CommandFailurePolicy,
     names,
+    operation::{Operation, OperationStatus},
     preflight::PreflightFacts,
     quantity::Resources,
     reason::Reason,
@@ -35,6 +36,9 @@ pub struct HostSpec {
     /// The key with which the host's agent authenticates. Written by the manager when the agent enrolls.
     #[serde(skip_serializing_if = "unset")]
     pub identity: Option<Identity>,
+    /// What the agent is to do besides the claim. Written by the manager, or by byohctl.
+    #[serde(skip_serializing_if = "unset")]
+    pub operation: Option<Operation>,
     /// Cordons the host: no new machine claims it. A machine that holds it keeps it.
     #[serde(skip_serializing_if = "unset")]
     pub unschedulable: bool,
@@ -59,7 +63,7 @@ pub struct Claim {
     #[serde(default, skip_serializing_if = "unset")]
     #[schemars(regex(pattern = r"^[a-z0-9][-a-z0-9]{0,62}$"))]
     pub machine_namespace: String,
-    /// The Kubernetes version of the Machine.
+    /// The Kubernetes version that the node has. It follows the Machine's once an upgrade in place has succeeded.
     #[serde(default, skip_serializing_if = "unset")]
     pub kubernetes_version: String,
     /// The host name or address of the cluster's control plane.
@@ -168,7 +172,7 @@ pub struct HostStatus {
     #[schemars(with = "String")]
     pub phase: Option<Phase>,
     /// Ready says what the host is waiting for, or what failed. Online, Cordoned and PreflightPassed are independent
-    /// of the phase.
+    /// of the phase. OperationSucceeded is about spec.operation.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
     /// The ByoMachine that holds the host, derived from spec.claim.
@@ -297,6 +301,13 @@ pub struct AgentState {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 64))]
     pub declared_features: Vec<String>,
+    /// The types of spec.operation that the agent can carry out.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = 64))]
+    pub supported_operations: Vec<String>,
+    /// The progress of spec.operation, or else of the last operation.
+    #[serde(skip_serializing_if = "unset")]
+    pub operation: Option<OperationStatus>,
     /// The facts from which the condition PreflightPassed is derived.
     #[serde(skip_serializing_if = "unset")]
     pub preflight: Option<PreflightFacts>,

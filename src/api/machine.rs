@@ -14,6 +14,7 @@ use super::{
     quantity::Resources,
     selector::{LABEL_KEY, Selector},
     unset,
+    upgrade::UpgradeStatus,
 };
 
 const CHECKSUM_DIGITS: usize = 8;
@@ -157,8 +158,11 @@ pub struct MachineStatus {
     /// The host's labels that were last copied to the Node.
     #[serde(skip_serializing_if = "unset")]
     pub node_labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "unset")]
+    pub upgrade: Option<UpgradeStatus>,
     /// The conditions Ready, BYOHostReady and Paused. Ready says what the machine is waiting for, or what failed.
-    /// MatchesTemplate is there only while the machine's ByoMachineTemplate is edited in place or missing.
+    /// MatchesTemplate is there only while the machine's ByoMachineTemplate is edited in place or missing, and
+    /// NodeUpToDate only during an upgrade in place.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
 }

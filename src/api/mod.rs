@@ -16,13 +16,17 @@ pub mod legacy;
 pub mod machine;
 pub mod moving;
 pub mod names;
+pub mod operation;
 pub mod preflight;
 pub mod quantity;
+pub mod quorum;
 pub mod reason;
 pub mod selector;
 #[cfg(test)]
 pub mod tests;
 pub mod text;
+pub mod upgrade;
+pub mod version;
 
 pub use kind::{Initialization, Object, Reference};
 

@@ -17,6 +17,10 @@ pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
 pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
 pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
 pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+/// Cluster API's own, on a Machine and its objects for as long as it is being updated in place.
+pub const UPDATE_IN_PROGRESS: &str = "in-place-updates.internal.cluster.x-k8s.io/update-in-progress";
+pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
+pub const EXCLUDE_NODE_DRAINING: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 
 pub const BYOMACHINE_NAME: &str = "byoh.infrastructure.cluster.x-k8s.io/byomachine-name";
@@ -36,6 +40,13 @@ pub const MACHINE_GROUP: &str = "byoh.infrastructure.cluster.x-k8s.io/machine-gr
 pub const KEEP_FOR_GROUP: &str = "byoh.infrastructure.cluster.x-k8s.io/keep-for-group";
 /// On a Node: the labels that were copied from its host, as JSON.
 pub const HOST_LABELS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-labels";
+/// On a ByoMachine during an upgrade in place: the version and settings that its node has, as JSON.
+pub const NODE_CONFIG: &str = "byoh.infrastructure.cluster.x-k8s.io/node-config";
+/// On a Machine whose node the manager is disrupting, and on the Node if the manager has cordoned it. Also the value
+/// of a skip-remediation annotation that the manager has set.
+pub const DISRUPTED: &str = "byoh.infrastructure.cluster.x-k8s.io/disrupted";
+/// The ExtensionConfig that registers the hooks for upgrades in place.
+pub const EXTENSION_CONFIG: &str = "byoh";
 /// Marks the Role, RoleBinding and Lease that are derived from a host.
 pub const HOST_ACCESS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-access";
 /// On a token's Secret: the BootstrapKubeconfig that it was made for.
@@ -97,6 +108,11 @@ pub fn access_name(host: &str) -> String {
 /// The name of the built-in installer's Secret. The config's own name is that of the bootstrap Secret.
 pub fn plan_secret(config: &str) -> String {
     object_name(&format!("{config}-install-plan"))
+}
+
+/// The name of the Secret with the plan of a host's operation.
+pub fn operation_secret(host: &str) -> String {
+    object_name(&format!("byoh-host-{host}-operation-plan"))
 }
 
 /// A claim's id gives the suffix, so every manager and the agent arrive at the same ID.

@@ -31,6 +31,8 @@ reasons! {
     "": [
         Available, Provisioned, TokenIssued, Paused, NotPaused, Cordoned, NotCordoned, HeartbeatReceived,
         PreflightPassed, PreflightWarnings, NoHeartbeatExpected,
+        OperationSucceeded,
+        Upgraded,
     ],
     "Info": [
         WaitingForAgent,
@@ -57,6 +59,11 @@ reasons! {
         TokenExpired,
         TokenUsedUp,
         TemplateMissing,
+        PreparingVersion,
+        WaitingToUpgrade,
+        DrainingNode,
+        UpgradingNode,
+        UpgradeAbandoned,
     ],
     "Warning": [
         AgentOffline,
@@ -80,6 +87,10 @@ reasons! {
         EndpointChanged,
         WouldReplaceEndpointHost,
         TemplateChanged,
+        OperationUnsupported,
+        UpgradeBlocked,
+        ReplacementAnnounced,
+        SurgeMachineHeld,
     ],
     "Error": [
         K8sComponentsInstallationFailed,
@@ -94,6 +105,8 @@ reasons! {
         InvalidSpec,
         InstallerUnusable,
         NodeHasOtherProviderID,
+        OperationFailed,
+        UpgradeFailed,
     ],
 }
 

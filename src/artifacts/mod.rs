@@ -43,6 +43,33 @@ pub async fn fetch(plan: &Plan, wanted: &[Component], cache: &Path) -> Result<Ve
     fetch_with(Client::of(plan), plan, wanted, &Cache::open(cache, cache::BOUND)?).await
 }
 
+pub enum Availability {
+    Available,
+    Missing(Error),
+    /// Why the source cannot be asked from here.
+    Unknown(String),
+}
+
+/// Whether the source publishes a digest for each file of the plan. No release is downloaded.
+pub async fn availability(plan: &Plan) -> Availability {
+    match &plan.source {
+        Source::Bundle(_) => return Availability::Unknown("only hosts look into bundles".into()),
+        Source::Mirror(path) if path.starts_with('/') => {
+            return Availability::Unknown(format!("{path} is on the hosts"));
+        }
+        Source::Official | Source::Mirror(_) => {}
+    }
+    let client = Client::of(plan).logged_in_to_mirror(plan);
+    let ask = async |component| ReleaseFile::of(plan, component)?.published_digest(&client, &plan.source).await;
+    match try_join_all(Component::ALL.map(ask)).await {
+        Ok(_) => Availability::Available,
+        Err(error) if matches!(error.fault, Fault::Status(status) if matches!(status.as_u16(), 404 | 410)) => {
+            Availability::Missing(error)
+        }
+        Err(error) => Availability::Unknown(error.to_string()),
+    }
+}
+
 async fn fetch_with(client: Client, plan: &Plan, wanted: &[Component], cache: &Cache) -> Result<Vec<Binary>, Error> {
     let fetched = match &plan.source {
         _ if wanted.is_empty() => Ok(Vec::new()),

@@ -5,6 +5,7 @@ mod error;
 pub mod kubeconfig;
 mod lean;
 mod multiplexed;
+mod patch;
 mod watch;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ pub use error::{Diagnose, causes, describe};
 use kube::{Client, Config, client::ClientBuilder};
 pub use lean::{Lean, without_managed_fields};
 pub use multiplexed::connect_multiplexed;
+pub use patch::merge_patch;
 use tower::{BoxError, util::MapFutureLayer};
 pub use watch::watch;
 

@@ -9,7 +9,10 @@ use super::{
     mirror::MirrorArgs,
     moving::args::{BackupArgs, HandoverArgs, MoveArgs},
 };
-use crate::api::{VERSION, bootstrap_kubeconfig::MAX_USES, names};
+use crate::{
+    api::{VERSION, bootstrap_kubeconfig::MAX_USES, names, preflight::Minor, version::KubernetesVersion},
+    artifacts::check_mirror,
+};
 
 /// Enrolls, inspects, drains and removes the hosts of a Cluster API management cluster.
 #[derive(Debug, Parser)]
@@ -72,6 +75,9 @@ pub enum Command {
     /// Inspect hosts, and take them in and out of service
     #[command(subcommand)]
     Host(HostCommand),
+    /// Let Cluster API upgrade nodes in place, for clusters with the upgradeStrategy InPlace
+    #[command(subcommand)]
+    InPlace(InPlaceCommand),
     /// Check the installation and every host, machine and cluster, and explain what is stuck
     ///
     /// It looks in every namespace unless -n names one. To learn whether hosts can enroll it makes a token and a
@@ -82,9 +88,9 @@ Examples:
   byohctl doctor -n rack-4 -o json
   byohctl doctor --kubernetes-version v1.35.0")]
     Doctor {
-        /// Also say which hosts could not run this version, as before an upgrade
-        #[arg(long, value_name = "VERSION")]
-        kubernetes_version: Option<crate::api::preflight::Minor>,
+        /// Also say which hosts could not run this version, and which sources lack it, as before an upgrade
+        #[arg(long, value_name = "VERSION", value_parser = minor_or_whole_version)]
+        kubernetes_version: Option<String>,
         /// How long to wait for each probe's answer; 0 means no limit
         #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
         timeout: Duration,
@@ -135,6 +141,31 @@ Examples:
   byohctl completion zsh > \"${fpath[1]}/_byohctl\"
   byohctl completion fish > ~/.config/fish/completions/byohctl.fish")]
     Completion { shell: Shell },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum InPlaceCommand {
+    /// Register the manager's runtime hooks with Cluster API
+    ///
+    /// From then on Cluster API does not start while the manager is down, so run two replicas of it. Run this again
+    /// after each `clusterctl upgrade` of this provider, which removes the registration.
+    #[command(after_help = "\
+Examples:
+  byohctl in-place enable
+  byohctl in-place enable --namespace-label hosts=byoh")]
+    Enable {
+        /// Only for namespaces with this label, as when another extension serves the others [default: all]
+        #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = host_label)]
+        namespace_label: Vec<(String, String)>,
+        /// How long to wait for Cluster API to discover the hooks; 0 means no limit
+        #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = humantime::parse_duration)]
+        timeout: Duration,
+    },
+    /// Remove that registration, unless a Machine is being updated
+    #[command(after_help = "\
+Examples:
+  byohctl in-place disable")]
+    Disable,
 }
 
 #[derive(Debug, Subcommand)]
@@ -231,6 +262,12 @@ Examples:
 Examples:
   byohctl host uncordon node-7")]
     Uncordon(Hosts),
+    /// Have hosts download and verify a Kubernetes version, and nodes pull its images; nothing is disturbed
+    #[command(after_help = "\
+Examples:
+  byohctl host prepare node-7 --kubernetes-version v1.34.3
+  byohctl host prepare -l site=north --kubernetes-version v1.34.3 --installer-template north")]
+    Prepare(PrepareArgs),
     /// Wipe the nodes on hosts, unlike `kubectl drain`: cordon the hosts, delete their Machines, and wait for the reset
     ///
     /// To move pods off a node and keep it, as for a reboot, use `kubectl drain` in the workload cluster instead.
@@ -285,6 +322,23 @@ pub struct DrainArgs {
 }
 
 #[derive(Debug, Args)]
+pub struct PrepareArgs {
+    #[command(flatten)]
+    pub hosts: Hosts,
+    /// Such as v1.34.3
+    #[arg(long, value_name = "VERSION", value_parser = whole_version)]
+    pub kubernetes_version: String,
+    /// The K8sInstallerConfigTemplate with the source [default: that of the host's machine, or the namespace's only one]
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    pub installer_template: Option<String>,
+    /// The mirror, unless that template names one [default: the ByoCluster's installerMirror]
+    #[arg(long, value_name = "URL", value_parser = |text: &str| check_mirror(text).map(|()| text.to_owned()))]
+    pub mirror: Option<String>,
+    #[command(flatten)]
+    pub wait_args: WaitArgs,
+}
+
+#[derive(Debug, Args)]
 pub struct ReleaseArgs {
     #[command(flatten)]
     pub hosts: Hosts,
@@ -300,6 +354,15 @@ pub struct WaitArgs {
     /// How long to wait; 0 means no limit
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
+}
+
+fn minor_or_whole_version(text: &str) -> Result<String, &'static str> {
+    text.parse::<Minor>().map(|_| format!("v{}", text.trim().trim_start_matches(['v', 'V'])))
+}
+
+fn whole_version(text: &str) -> Result<String, String> {
+    text.parse::<KubernetesVersion>()?;
+    Ok(minor_or_whole_version(text)?)
 }
 
 pub fn host_name(text: &str) -> Result<String, &'static str> {

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::api::{
     Object,
-    condition::{ConditionStatus, Conditions, ONLINE},
+    condition::{ConditionStatus, Conditions, ONLINE, OPERATION_SUCCEEDED},
     quantity::Quantity,
 };
 
@@ -154,7 +154,10 @@ fn row(Found { host, is_gone, .. }: &Found, now: Timestamp) -> [String; HEADINGS
         size(report.capacity.memory.as_ref()),
         host.addresses().first().map(ToString::to_string).unwrap_or_default(),
         age(host.metadata.creation_timestamp.as_ref(), now),
-        hosts::unready(&host.status.conditions).map(|ready| ready.reason.clone()).unwrap_or_default(),
+        hosts::unready(&host.status.conditions)
+            .or(host.condition(OPERATION_SUCCEEDED).filter(|it| it.is_false()))
+            .map(|ready| ready.reason.clone())
+            .unwrap_or_default(),
         hosts::next_command(host).unwrap_or_default(),
     ]
 }

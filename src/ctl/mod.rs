@@ -8,14 +8,16 @@ mod drain;
 mod failure;
 mod holding;
 mod hosts;
+mod in_place;
 mod list;
 mod mirror;
 mod moving;
 mod output;
+mod prepare;
 mod release;
 mod session;
 #[cfg(test)]
-mod test_fixtures;
+pub(crate) mod test_fixtures;
 mod token;
 mod wait;
 
@@ -44,11 +46,12 @@ async fn run(Cli { global, command }: Cli) -> Result<()> {
         Command::Mirror(args) => mirror::run(&args, global.output).await,
         Command::Token(TokenCommand::Create(args)) => token::create(&Session::open(global).await?, args).await,
         Command::Host(command) => host(&Session::open(global).await?, command).await,
+        Command::InPlace(command) => in_place::run(&Session::open(global).await?, command).await,
         Command::Handover(args) => moving::handover::run(&Session::open(global).await?, args).await,
         Command::Move(args) => moving::run(&Session::open(global).await?, args).await,
         Command::Backup(args) => moving::backup::run(&Session::open(global).await?, args).await,
         Command::Doctor { timeout, kubernetes_version } => {
-            doctor::run(&Session::open(global).await?, timeout, kubernetes_version).await
+            doctor::run(&Session::open(global).await?, timeout, kubernetes_version.as_deref()).await
         }
     }
 }
@@ -62,6 +65,7 @@ async fn host(session: &Session, command: HostCommand) -> Result<()> {
         HostCommand::Uncordon(hosts) => hosts::cordon(session, &hosts, false).await,
         HostCommand::Drain(args) => drain::run(session, &args, drain::Goal::Drain).await,
         HostCommand::Remove(args) => drain::run(session, &args, drain::Goal::Remove).await,
+        HostCommand::Prepare(args) => prepare::run(session, &args).await,
         HostCommand::Release(args) => release::run(session, &args).await,
     }
 }

@@ -7,14 +7,16 @@
 //! |---|---|
 //! | this file, `watches`, `flags` | Start-up, and which change enqueues which object |
 //! | `controllers` | One module per kind: observe, decide, apply |
-//! | `webhook` | Admission |
+//! | `webhook`, `extension` | Admission; Cluster API's runtime hooks |
 //! | `legacy` | All that exists only for v0.5.0's hosts |
-//! | `scheduler`, `workload` | Which host a machine gets; the Nodes of workload clusters |
+//! | `scheduler`, `workload`, `rollout` | Which host a machine gets; Nodes and drains in workload clusters; what Cluster API is rolling out |
 //! | `runtime` | Caches, queues, patches, Events and leader election, for any kind |
 
 pub(crate) mod controllers;
+mod extension;
 mod flags;
 mod legacy;
+mod rollout;
 pub(crate) mod runtime;
 pub(crate) mod scheduler;
 mod watches;
@@ -57,7 +59,14 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let mut registry = daemon::new_registry();
     let metrics = Metrics::register(&mut registry);
     // Every replica serves the webhooks. They outlive the controllers, whose last writes pass through them.
-    let webhooks = webhook::start(client.clone(), flags.webhook_port, &flags.webhook_cert_dir, &mut registry).await?;
+    let webhooks = webhook::start(
+        client.clone(),
+        extension::routes(client.clone()),
+        flags.webhook_port,
+        &flags.webhook_cert_dir,
+        &mut registry,
+    )
+    .await?;
     serve_probes_and_metrics(&flags, registry).await?;
     tracing::info!(version = crate::api::VERSION, "serving webhooks on port {}", flags.webhook_port);
 

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     controllers::{
-        Context, machine,
+        Context, machine, upgrade,
         views::{AccessView, LeaseView, PendingCsr},
     },
     runtime::{Cache, Index, ObjectKey},
@@ -147,8 +147,9 @@ fn enqueue_host_and_its_machines(ctx: &Context, host: &ObjectKey) {
     }
 }
 
-/// With their installer configs.
+/// With their installer configs and their upgrade.
 fn enqueue_machines_of(ctx: &Context, cluster: &ObjectKey) {
+    ctx.queues.upgrades.add(cluster.clone());
     for byo_machine in ctx.indexes.byo_machines_by_cluster.names(cluster) {
         ctx.queues.machines.add(cluster.sibling(&byo_machine));
         ctx.queues.installer_configs.add(cluster.sibling(&byo_machine));
@@ -179,6 +180,10 @@ fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Opti
     }
     ctx.legacy.host_changed(key, old, new).into_iter().for_each(|byo_machine| ctx.queues.machines.add(byo_machine));
     enqueue_host_and_its_machines(ctx, key);
+    let with_operation = new.filter(|host| host.spec.operation.is_some());
+    if let Some(claim) = with_operation.and_then(|host| host.spec.claim.as_ref()) {
+        ctx.queues.upgrades.add(key.sibling(&claim.holder.cluster));
+    }
     for csr in ctx.indexes.pending_csrs_by_host.names(key) {
         ctx.queues.csrs.add(ObjectKey::new("", &csr));
     }
@@ -205,6 +210,11 @@ fn byo_machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMachine>,
         first_node_of.into_iter().for_each(|cluster| enqueue_machines_of(ctx, cluster));
     }
 
+    let [from, to] = [old, new].map(|byo_machine| cluster_of(byo_machine.filter(|it| upgrade::is_upgrading(it))?));
+    if from != to {
+        ctx.indexes.upgrades_by_cluster.update(&key.name, from.as_ref(), to.as_ref());
+        to.into_iter().for_each(|cluster| ctx.queues.upgrades.add(cluster));
+    }
     let picks = [old, new].map(|byo_machine| byo_machine?.spec.pick.as_ref());
     if picks[0] != picks[1] {
         let [from, to] = picks.map(|pick| Some(key.sibling(&pick?.host)));
@@ -266,6 +276,11 @@ fn machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&Machine>, new: O
         enqueue_legacy_hosts_of(ctx, &byo_machine);
         ctx.queues.machines.add(byo_machine);
     }
+    let [from, to] = [old, new].map(|machine| {
+        Some(key.sibling(&machine.filter(|it| it.is_outdated() || it.is_updating())?.spec.cluster_name))
+    });
+    ctx.indexes.outdated_machines_by_cluster.update(&key.name, from.as_ref(), to.as_ref());
+    from.into_iter().chain(to).for_each(|cluster| ctx.queues.upgrades.add(cluster));
     for host in ctx.indexes.releasing_hosts_by_machine.names(key) {
         ctx.queues.hosts.add(key.sibling(&host));
     }

@@ -9,13 +9,16 @@ use regex::Regex;
 
 const LAYERS: &[(&str, &[&str])] = &[
     ("", &["manager agent ctl", "artifacts daemon", "client", "api"]),
-    ("manager", &["flags watches", "controllers", "webhook", "legacy", "scheduler workload", "runtime"]),
+    (
+        "manager",
+        &["flags watches", "controllers", "webhook extension", "legacy", "scheduler workload rollout", "runtime"],
+    ),
     (
         "manager/controllers",
         &[
-            "csr machine cluster template installer_config",
+            "csr machine cluster template installer_config upgrade",
             "host bootstrap_kubeconfig endpoint moved",
-            "live_api_server",
+            "live_api_server plan disruption",
             "context",
             "metrics views",
             "claim fleet_metrics",
@@ -27,7 +30,7 @@ const LAYERS: &[(&str, &[&str])] = &[
             "commands",
             "enroll",
             "session worker",
-            "steps preflight metrics",
+            "steps operation preflight metrics",
             "legacy",
             "credentials plan install cloud_config",
             "flags",

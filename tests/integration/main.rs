@@ -40,6 +40,7 @@ mod enrollment;
 mod helm;
 mod identity;
 mod idle;
+mod in_place;
 mod in_pods;
 mod install;
 mod isolation;
@@ -84,6 +85,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     helm::tests,
     identity::tests,
     idle::tests,
+    in_place::tests,
     in_pods::tests,
     install::tests,
     isolation::tests,

@@ -94,6 +94,20 @@ pub fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The room on the file system that has `path`, or would have it.
+pub fn free_bytes(path: impl AsRef<Path>) -> Option<u64> {
+    let size = path.as_ref().ancestors().find_map(|path| rustix::fs::statvfs(path).ok())?;
+    Some(size.f_bavail.saturating_mul(size.f_frsize))
+}
+
+/// The size of a file, or of all the files below a directory.
+pub fn used_bytes(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_dir() => list(path).unwrap_or_default().iter().map(|it| used_bytes(it)).sum(),
+        metadata => metadata.map_or(0, |metadata| metadata.len()),
+    }
+}
+
 /// Turns "no such file" into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {

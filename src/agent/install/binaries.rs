@@ -62,23 +62,33 @@ pub async fn install(
     installation.relabel().await
 }
 
+/// Checks that the component's binary in `directory` runs, and has the plan's version.
+pub async fn check_version(plan: &Plan, component: Component, directory: &Path) -> Result<(), StepFailure> {
+    let question: &[&str] = match component {
+        Component::Kubeadm => &["version", "--output=short"],
+        Component::Kubectl => &["version", "--client", "--output=yaml"],
+        Component::Kubelet | Component::Crictl | Component::Containerd | Component::Runc => &["--version"],
+        // Debian's and some official builds do not know their version.
+        Component::CniPlugins => return Ok(()),
+    };
+    let path = directory.join(component.as_str());
+    let answer = ask(&path, question).await?;
+    let version = version_in(&answer).unwrap_or("no version");
+    match plan.version(component).filter(|wanted| *wanted != version) {
+        Some(wanted) => {
+            let cause = format!("it reports {version}, not {wanted}; put the right file in the mirror or bundle");
+            Err(StepFailure::new(format!("checking {}", path.display()), cause))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Checks that each binary's name leads to the one that we installed, and that it runs at the plan's version.
 pub async fn verify(plan: &Plan, earlier: &PreInstallState) -> Result<(), StepFailure> {
     let check = async |component: Component| {
-        let question: &[&str] = match component {
-            Component::Kubeadm => &["version", "--output=short"],
-            Component::Kubectl => &["version", "--client", "--output=yaml"],
-            Component::Kubelet | Component::Crictl | Component::Containerd | Component::Runc => &["--version"],
-            // Debian's and some official builds do not know their version.
-            Component::CniPlugins => return Ok(()),
-        };
+        check_version(plan, component, &earlier.bin_dir).await?;
         let path = earlier.bin_dir.join(component.as_str());
         let failed = |cause| Err(StepFailure::new(format!("checking {}", path.display()), cause));
-        let answer = ask(&path, question).await?;
-        let version = version_in(&answer).unwrap_or("no version");
-        if let Some(wanted) = plan.version(component).filter(|wanted| *wanted != version) {
-            return failed(format!("it reports {version}, not {wanted}; put the right file in the mirror or bundle"));
-        }
         match on_path(component.as_str()).filter(|found| found.canonicalize().ok() != path.canonicalize().ok()) {
             // Our units name the others by their whole path.
             Some(found) if matches!(component, Component::Kubeadm | Component::Kubelet) => {

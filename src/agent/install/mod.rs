@@ -14,6 +14,7 @@ pub(super) mod systemd;
 
 #[cfg(test)]
 mod tests;
+pub(super) mod upgrade;
 
 use std::{
     fs, io,
@@ -96,6 +97,7 @@ impl<'a> Installation<'a> {
         if !earlier.containerd.was_running {
             systemd::stop(self, containerd::UNIT).await?;
         }
+        self.discard_staged()?;
         self.files.undo(self.runner.state_dir())?;
         swap::restore_fstab()?;
         systemd::reload(self).await?;
@@ -114,6 +116,7 @@ impl<'a> Installation<'a> {
 
     /// Leaves the installation in place, and saves the files that it has replaced.
     pub fn abandon(&self) -> Result<(), StepFailure> {
+        self.discard_staged()?;
         self.files.abandon(self.runner.state_dir())
     }
 

@@ -70,7 +70,7 @@ impl PreflightCollector {
             preflight_facts.swap = fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1);
             let directories = DATA_DIRECTORIES.into_iter().chain([flags.download_path.as_str()]);
             self.full = directories
-                .filter(|directory| self.is_full(directory, free_bytes(directory)))
+                .filter(|directory| self.is_full(directory, crate::agent::host::disk::free_bytes(directory)))
                 .map(String::from)
                 .collect();
             preflight_facts.full_cache = self.full.contains(&flags.download_path);
@@ -128,11 +128,6 @@ fn write_fault(directory: &Path) -> Option<io::Error> {
         |size: rustix::fs::StatVfs| (size.f_blocks > 0 && size.f_bfree == 0) || (size.f_files > 0 && size.f_ffree == 0);
     let full = rustix::fs::statvfs(existing).is_ok_and(is_full).then_some(Errno::ENOSPC);
     access(existing, AccessFlags::W_OK).err().or(full).map(io::Error::from)
-}
-
-fn free_bytes(directory: &str) -> Option<u64> {
-    let size = Path::new(directory).ancestors().find_map(|path| rustix::fs::statvfs(path).ok())?;
-    Some(size.f_bavail.saturating_mul(size.f_frsize))
 }
 
 /// Binds without listening, which only a listener refuses and which keeps no server from starting meanwhile. The

@@ -18,6 +18,7 @@ use crate::{
         VERSION,
         host::{AgentState, ByoHost, Feature, HostInfo, Interface, Report},
         names,
+        operation::OperationType,
         preflight::PreflightFacts,
         quantity::{Quantity, Resources},
     },
@@ -200,6 +201,8 @@ pub fn report(
             preflight: Some(preflight_facts),
             node_ips: network.pinned.iter().map(IpAddr::to_string).collect(),
             declared_features: Feature::all(),
+            supported_operations: OperationType::supported(),
+            operation: progress.operation,
             ..AgentState::default()
         }),
     }

@@ -126,6 +126,7 @@ fn all() -> [Value; 8] {
         paused(),
         ready("Ready"),
         ready("Reason"),
+        column("Upgrade", ".status.upgrade.phase"),
         wide("ProviderID", ".spec.providerID"),
         ready("Message"),
     ];

@@ -12,13 +12,12 @@ use crate::{
     api::{
         Object,
         cluster::ByoCluster,
-        condition::{Condition, Conditions, HOST_READY, MATCHES_TEMPLATE, PAUSED, READY},
+        condition::{Condition, Conditions, HOST_READY, MATCHES_TEMPLATE, NODE_UP_TO_DATE, PAUSED, READY},
         core::Machine,
         host::ByoHost,
         identity,
         machine::ByoMachine,
         names,
-        preflight::Minor,
         reason::Reason,
     },
     client::{self, Diagnose},
@@ -37,7 +36,7 @@ const REACTION_SECONDS: i64 = 60;
 /// How long a Machine may take to be deleted before that counts as stuck.
 const DELETION_SECONDS: i64 = 600;
 
-pub async fn check(session: &Session, kubernetes: Option<Minor>) -> Vec<Finding> {
+pub async fn check(session: &Session, kubernetes: Option<&str>) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut scope = session.scope().filter(|_| session.namespace_is_chosen);
     if scope.is_none()
@@ -125,9 +124,10 @@ fn byo_machine(machine: &ByoMachine, now: Timestamp) -> Option<Finding> {
         None => format!("kubectl describe byomachine {} -n {}", machine.name(), machine.ns()),
     };
     // Ready stays True for as long as the node runs.
-    let mut others = [HOST_READY, MATCHES_TEMPLATE].into_iter().filter_map(|r#type| machine.condition(r#type));
+    let mut others =
+        [HOST_READY, NODE_UP_TO_DATE, MATCHES_TEMPLATE].into_iter().filter_map(|r#type| machine.condition(r#type));
     let other =
-        others.find(|it| it.is_false() && (it.r#type == MATCHES_TEMPLATE || it.reason == Reason::HostMissing.as_str()));
+        others.find(|it| it.is_false() && (it.r#type != HOST_READY || it.reason == Reason::HostMissing.as_str()));
     let about = |it: &Condition| level_of(it).says(format!("{}: {}", it.reason, it.message));
     let finding = match (readiness(machine, &machine.status.conditions, now), other.map(about)) {
         (Some(ready), Some(other)) if other.level == Level::Problem => {

@@ -2,10 +2,12 @@
 
 mod enrollment;
 mod fleet;
+mod in_place;
 mod installation;
 mod legacy;
 mod moves;
 mod rehearsal;
+mod sources;
 mod templates;
 mod upgrade;
 
@@ -22,10 +24,7 @@ use super::{
     output::{self, indented},
     session::Session,
 };
-use crate::{
-    api::preflight::Minor,
-    client::{Diagnose, describe},
-};
+use crate::client::{Diagnose, describe};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -80,7 +79,7 @@ impl Finding {
     }
 }
 
-pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<Minor>) -> Result<()> {
+pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<&str>) -> Result<()> {
     let version = session.client.apiserver_version().await.to("reach the API server")?;
     let server = Level::Ok.says(format!("{} at {}", version.git_version, session.config.cluster_url));
     let mut findings = vec![Finding::of("API server", Ok(server))];
@@ -92,7 +91,15 @@ pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<Mino
         }
         let (installation, enrollment, fleet) =
             tokio::join!(installation::check(session, wait_args), probes.check(), fleet::check(session, kubernetes));
-        [installation, enrollment, fleet, legacy::check(session).await, moves::check(session).await].concat()
+        [
+            installation,
+            in_place::check(session).await,
+            enrollment,
+            fleet,
+            legacy::check(session).await,
+            moves::check(session).await,
+        ]
+        .concat()
     };
     let checked = tokio::select! {
         // First, so that the handler is there before anything is created.

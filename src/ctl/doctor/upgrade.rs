@@ -2,7 +2,7 @@
 
 use kube::api::ListParams;
 
-use super::{Finding, Level};
+use super::{Finding, Level, sources};
 use crate::{
     api::{
         Object,
@@ -12,10 +12,11 @@ use crate::{
     ctl::session::{self, Session},
 };
 
-pub async fn check(session: &Session, scope: Option<&str>, version: Minor) -> Vec<Finding> {
+pub async fn check(session: &Session, scope: Option<&str>, version: &str) -> Vec<Finding> {
+    let Ok(minor) = version.parse::<Minor>() else { return Vec::new() };
     match session::list(&session.api_in::<ByoHost>(scope), ListParams::default()).await {
-        Ok(hosts) => judge(&hosts, version),
-        Err(error) => vec![Finding::of(version.to_string(), Err(error))],
+        Ok(hosts) => [judge(&hosts, minor), sources::check(session, &hosts, version).await].concat(),
+        Err(error) => vec![Finding::of(minor.to_string(), Err(error))],
     }
 }
 

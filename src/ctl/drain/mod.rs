@@ -5,7 +5,6 @@
 
 mod heartbeats;
 pub mod progress;
-mod quorum;
 
 use std::collections::BTreeMap;
 
@@ -26,12 +25,11 @@ use super::{
     wait::{self, StatusLine},
 };
 use crate::{
-    api::{Object, core::Machine, host::ByoHost, host_state::command, machine::ByoMachine, names},
+    api::{Object, core::Machine, host::ByoHost, host_state::command, machine::ByoMachine, names, quorum},
     client::Diagnose,
 };
 
 const ONLY_CORDONED: &str = "the hosts are cordoned, and nothing else was done";
-const SKIP_DRAIN: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
 const SKIP_VOLUMES: &str = "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,8 +190,7 @@ async fn delete_machine(core: Core<'_>, target: &Target, force: bool) -> Result<
     let (api, name) = (core.machines(machine.ns()), machine.name());
     let deletion = async {
         if force {
-            let skip =
-                json!({"metadata": {"uid": machine.metadata.uid, "annotations": {SKIP_DRAIN: "", SKIP_VOLUMES: ""}}});
+            let skip = json!({"metadata": {"uid": machine.metadata.uid, "annotations": {names::EXCLUDE_NODE_DRAINING: "", SKIP_VOLUMES: ""}}});
             api.patch(name, &PatchParams::default(), &Patch::Merge(skip)).await?;
         }
         if !machine.is_deleting() {

@@ -45,6 +45,10 @@ pub fn why_unsettled(item: &Item) -> Option<String> {
         Some(format!("{item} has no control plane yet. Wait for it; `byohctl doctor` says what it waits for"))
     } else if item.is(core::GROUP, "Machine") && item.text("/status/nodeRef/name").is_none() {
         Some(format!("{item} has no Node yet. Wait for it, or scale down if no host is free"))
+    } else if item.is(core::GROUP, "Machine")
+        && [names::UPDATE_IN_PROGRESS, names::DISRUPTED].iter().any(|it| item.object.annotation(it).is_some())
+    {
+        Some(format!("{item} is being updated in place. Wait for that; `kubectl get byomachines` shows how far it is"))
     } else if item.kind() == "ByoMachine" && item.text("/spec/pick/hostNamespace").is_some() {
         Some(format!("v0.5.0 gave {item} a host of another namespace, which cannot follow. Replace its Machine"))
     } else {

@@ -94,6 +94,10 @@ pub struct Indexes {
     /// The hosts that have `spec.claim.release`, by the Machine in the claim.
     pub releasing_hosts_by_machine: Index,
     pub pending_csrs_by_host: Index,
+    /// The Machines that are outdated or are being updated in place.
+    pub outdated_machines_by_cluster: Index,
+    /// The ByoMachines that have `status.upgrade`, or its annotation.
+    pub upgrades_by_cluster: Index,
 }
 
 pub struct Queues {
@@ -104,6 +108,8 @@ pub struct Queues {
     pub bootstrap_kubeconfigs: Arc<Queue>,
     pub installer_configs: Arc<Queue>,
     pub csrs: Arc<Queue>,
+    /// By Cluster.
+    pub upgrades: Arc<Queue>,
 }
 
 impl Context {
@@ -116,6 +122,7 @@ impl Context {
             bootstrap_kubeconfigs: Queue::new("BootstrapKubeconfig"),
             installer_configs: Queue::new("K8sInstallerConfig"),
             csrs: Queue::new("CertificateSigningRequest"),
+            upgrades: Queue::new("Upgrade"),
         };
         let (hosts, byo_machines) = (CachedApi::new(&client, trimmed), CachedApi::new(&client, trimmed));
         let (events, tasks) = (Events::start(client.clone()), Tasks::default());

@@ -13,6 +13,7 @@ use crate::{
         host::{ByoHost, Phase},
         machine::ByoMachine,
         reason::Reason,
+        upgrade::UpgradePhase,
     },
     daemon::Labels,
 };
@@ -25,6 +26,7 @@ struct Counts {
     /// By phase, by whether offline, and by whether cordoned.
     hosts: BTreeMap<(Phase, bool, bool), i64>,
     machines: i64,
+    upgrades: BTreeMap<UpgradePhase, i64>,
     /// For each reason, how many machines have not been Ready since each second.
     waiting: BTreeMap<&'static str, BTreeMap<i64, i64>>,
 }
@@ -58,6 +60,9 @@ impl FleetMetrics {
         let counts = &mut *self.0.lock();
         for (machine, weight) in weighed(old_and_new) {
             counts.machines += weight;
+            if let Some(phase) = machine.upgrade_phase() {
+                *counts.upgrades.entry(phase).or_default() += weight;
+            }
             let Some((reason, since)) = wait_of(machine) else { continue };
             let waiting = counts.waiting.entry(reason.as_str()).or_default();
             let count = waiting.entry(since).or_default();
@@ -82,6 +87,12 @@ impl FleetMetrics {
 
     pub fn machines(&self) -> Vec<(Labels, i64)> {
         vec![(Labels::new(), self.0.lock().machines)]
+    }
+
+    pub fn upgrades(&self) -> Vec<(Labels, i64)> {
+        let upgrades = &self.0.lock().upgrades;
+        let series = |phase: &UpgradePhase| (vec![("phase", phase.into())], upgrades.get(phase).copied().unwrap_or(0));
+        UpgradePhase::VARIANTS.iter().map(series).collect()
     }
 
     pub fn waiting(&self) -> Vec<(Labels, i64)> {

@@ -2,32 +2,29 @@
 //!
 //! Until the machine is a node the plan follows the config, so a mistake can be corrected in place.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::{ByteString, api::core::v1::Secret};
-use kube::{
-    Resource,
-    api::{DeleteParams, PostParams, Preconditions},
-    core::ObjectMeta,
-};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Resource;
 
-use super::context::Context;
+use super::{
+    context::Context,
+    plan::{self, SECRET_TYPE},
+};
 use crate::{
     api::{
         Object, Reference,
         condition::{ConditionUpdate, Conditions, PAUSED, READY},
         core::Cluster,
-        installer::{K8sInstallerConfig, PLAN},
+        installer::K8sInstallerConfig,
         machine::ByoMachine,
         names,
         reason::Reason,
     },
-    artifacts::{self, Facts},
     manager::runtime::{Action, ObjectKey, Result, WithStep, with_finalizer},
 };
 
-const SECRET_TYPE: &str = "byoh.infrastructure.cluster.x-k8s.io/plan";
 /// Secrets are not watched, so those that a config names are read again while its machine is being provisioned.
 const SECRET_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -123,65 +120,26 @@ async fn write_plan(
         _ => {}
     }
 
-    let byo_cluster = cluster.and_then(|cluster| ctx.byo_cluster_of(cluster));
-    let mut facts = Facts {
-        cluster_mirror: byo_cluster.map(|byo_cluster| byo_cluster.spec.installer_mirror).unwrap_or_default(),
+    let request = plan::Request {
+        spec: &config.spec,
         kubernetes_version: config.annotation(names::KUBERNETES_VERSION).unwrap_or_default(),
         architecture: &byo_machine.status.hostinfo.architecture,
-        image_repository: image_repository(ctx, cluster).await?,
-        ..Facts::default()
+        cluster,
+        mirror: "",
     };
-    for name in config.spec.secrets().filter(|name| names::is_object_name(name)) {
-        if let Some(secret) = secrets.get_opt(name).await.step("get Secret", key.sibling(name))? {
-            let data = secret.data.into_iter().flatten().map(|(key, value)| (key, value.0));
-            facts.secrets.insert(name.into(), data.collect());
+    match plan::resolve(ctx, &key, request).await? {
+        Ok(data) => {
+            store_plan(ctx, config, Some(data), stored).await.map(|()| ConditionUpdate::mark_true(Reason::Available))
         }
+        Err(fault) => Ok(ConditionUpdate::mark_false(Reason::InvalidSpec, fault)),
     }
-    let plan = match artifacts::resolve(&config.spec, &facts) {
-        Ok(plan) => serde_json::to_vec(&plan).map_err(kube::Error::SerdeError).step("encode Secret", &key)?,
-        Err(fault) => return Ok(ConditionUpdate::mark_false(Reason::InvalidSpec, fault)),
-    };
-
-    store_plan(ctx, config, Some([(PLAN.into(), ByteString(plan))].into()), stored).await?;
-    Ok(ConditionUpdate::mark_true(Reason::Available))
 }
 
-/// Makes the Secret have this data and the config as its owner. `stored` is the Secret as it is.
 async fn store_plan(
     ctx: &Context,
     config: &K8sInstallerConfig,
-    data: Option<BTreeMap<String, ByteString>>,
+    data: Option<plan::Data>,
     stored: Option<Secret>,
 ) -> Result<()> {
-    let (secrets, name) = (ctx.api::<Secret>(config.ns()), names::plan_secret(config.name()));
-    let key = ObjectKey::new(config.ns(), &name);
-    let wanted = Secret {
-        metadata: ObjectMeta {
-            name: Some(name.clone()),
-            labels: config.label(names::CLUSTER_NAME).map(|name| [(names::CLUSTER_NAME.into(), name.into())].into()),
-            owner_references: Some(config.controller_owner_ref(&()).into_iter().collect()),
-            ..ObjectMeta::default()
-        },
-        type_: Some(SECRET_TYPE.into()),
-        data,
-        ..Secret::default()
-    };
-    if let Some(stored) = stored {
-        let mut owners = stored.metadata.owner_references.iter().flatten();
-        if stored.data == wanted.data && owners.any(|owner| Some(&owner.uid) == config.metadata.uid.as_ref()) {
-            return Ok(());
-        }
-        // Replaced, so that the manager needs no right to change Secrets.
-        let seen = Preconditions { uid: stored.metadata.uid, resource_version: None };
-        secrets.delete(&name, &DeleteParams::default().preconditions(seen)).await.step("delete Secret", &key)?;
-    }
-    secrets.create(&PostParams::default(), &wanted).await.step("create Secret", &key).map(drop)
-}
-
-/// The bootstrap data of a joining node does not give the cluster's imageRepository, but its control plane does.
-async fn image_repository(ctx: &Context, cluster: Option<&Cluster>) -> Result<String> {
-    let Some(cluster) = cluster else { return Ok(String::new()) };
-    let control_plane = ctx.kubeadm_control_plane(cluster).await?;
-    let repository = &control_plane["spec"]["kubeadmConfigSpec"]["clusterConfiguration"]["imageRepository"];
-    Ok(repository.as_str().unwrap_or_default().into())
+    plan::store(ctx, &names::plan_secret(config.name()), config, data, stored).await
 }

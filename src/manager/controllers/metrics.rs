@@ -40,6 +40,7 @@ impl Metrics {
         };
         count("hosts", "ByoHosts, by phase and by whether they are offline or cordoned.", FleetMetrics::hosts);
         count("machines", "ByoMachines.", FleetMetrics::machines);
+        count("machines_upgrading", "ByoMachines, by the phase of their upgrade in place.", FleetMetrics::upgrades);
         count("machines_waiting", "ByoMachines that are not Ready, by reason.", FleetMetrics::waiting);
         count("machines_longest_wait_seconds", "How long the oldest of those has not been Ready.", |fleet| {
             fleet.longest_waits(Timestamp::now())

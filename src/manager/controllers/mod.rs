@@ -5,6 +5,7 @@ pub mod claim;
 mod cluster;
 mod context;
 mod csr;
+mod disruption;
 mod endpoint;
 mod fleet_metrics;
 mod host;
@@ -13,7 +14,9 @@ mod live_api_server;
 pub mod machine;
 mod metrics;
 mod moved;
+mod plan;
 mod template;
+pub mod upgrade;
 pub mod views;
 
 use std::sync::Arc;
@@ -37,6 +40,7 @@ pub async fn run(ctx: &Arc<Context>, metrics: &QueueMetrics, shutdown: &Cancella
         queues.templates.run(1, |key| template::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.bootstrap_kubeconfigs.run(2, |key| bootstrap_kubeconfig::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.installer_configs.run(8, |key| installer_config::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.upgrades.run(8, |key| upgrade::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.csrs.run(4, |key| csr::reconcile(ctx.clone(), key), metrics, shutdown),
         shutdown.run_until_cancelled(ctx.legacy.revoke_cluster_roles(has_role_binding)),
     );

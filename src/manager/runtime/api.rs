@@ -8,10 +8,13 @@ use kube::{
     core::NamespaceResourceScope,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{CONTROLLER_NAME, Cache, ObjectKey, Result, WithStep};
-use crate::{api::Object, client::Lean};
+use crate::{
+    api::Object,
+    client::{Lean, merge_patch},
+};
 
 pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(CONTROLLER_NAME.into()), ..PatchParams::default() }
@@ -90,15 +93,6 @@ where
         self.cache.record(&object);
         Ok(object)
     }
-}
-
-/// The JSON merge patch that turns `old` into `new`.
-fn merge_patch(old: &Value, new: &Value) -> Value {
-    let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
-    let removed = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
-    let changed = new.iter().filter(|(key, value)| old.get(*key) != Some(value));
-    let changed = changed.map(|(key, value)| (key.clone(), merge_patch(old.get(key).unwrap_or(&Value::Null), value)));
-    Value::Object(removed.chain(changed).collect::<Map<_, _>>())
 }
 
 fn conditional_patch<K: Resource + Serialize>(old: &K, new: &K) -> Value {

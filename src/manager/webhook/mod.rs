@@ -1,6 +1,7 @@
 //! The admission webhooks' HTTPS server.
 
 mod metrics;
+mod replacement;
 mod rules;
 mod specs;
 mod tls;
@@ -57,7 +58,14 @@ impl Webhooks {
     }
 }
 
-pub async fn start(client: Client, port: u16, cert_dir: &Path, registry: &mut Registry) -> anyhow::Result<Webhooks> {
+/// `more_routes` are served on the same port.
+pub async fn start(
+    client: Client,
+    more_routes: Router,
+    port: u16,
+    cert_dir: &Path,
+    registry: &mut Registry,
+) -> anyhow::Result<Webhooks> {
     let (config, certificate) = tls::config(cert_dir)?;
     let acceptor = TlsAcceptor::from(Arc::new(config));
     let metrics = Metrics::register(registry, certificate);
@@ -68,8 +76,10 @@ pub async fn start(client: Client, port: u16, cert_dir: &Path, registry: &mut Re
         .merge(route("byohost-status", rules::host_status, &metrics))
         .merge(route("bootstrapkubeconfig", rules::bootstrap_kubeconfig, &metrics))
         .merge(route("specs", specs::check, &metrics))
-        .layer(DefaultBodyLimit::max(MAX_BODY))
-        .with_state(Arc::new(Validator::new(client)));
+        .merge(route("machine-deletion", replacement::check, &metrics))
+        .with_state(Arc::new(Validator::new(client)))
+        .merge(more_routes)
+        .layer(DefaultBodyLimit::max(MAX_BODY));
     let stop = CancellationToken::new();
     let task = tokio::spawn(accept(listener.with_context(cannot_listen)?, acceptor, routes, stop.clone()));
     Ok(Webhooks { stop, task })

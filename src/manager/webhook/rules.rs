@@ -3,7 +3,13 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    api::{Object, bootstrap_kubeconfig::BootstrapKubeconfig, host::ByoHost, identity::AGENT_GROUP},
+    api::{
+        Object,
+        bootstrap_kubeconfig::BootstrapKubeconfig,
+        core::Machine,
+        host::{ByoHost, HostSpec},
+        identity::AGENT_GROUP,
+    },
     manager::{legacy, runtime::admission::AdmissionRequest},
 };
 
@@ -21,6 +27,8 @@ pub enum Decision {
     AllowIfMayReadSecrets(BTreeSet<String>),
     /// Allowed unless the host's claim is held by a ByoMachine that is not being deleted.
     AllowUnlessHeld(Box<ByoHost>),
+    /// Allowed unless the deletion replaces a node that is to be upgraded in place.
+    AllowUnlessUnannounced(Box<Machine>),
 }
 
 impl From<Result<(), String>> for Decision {
@@ -43,14 +51,9 @@ pub fn host(request: &AdmissionRequest) -> Decision {
     };
     let changes_claim = legacy::changes_claim_to_adopt(&old, &new);
     let (old, new) = (old.spec, new.spec);
-    // Each of these decides which Secrets a key can read, or what runs as root on a host that has read them.
-    let harmless = !changes_claim
-        && old.claim == new.claim
-        && old.identity == new.identity
-        && old.bootstrap_secret == new.bootstrap_secret
-        && old.installation_secret == new.installation_secret
-        && old.uninstallation_script == new.uninstallation_script;
-    if harmless {
+    // Every other field decides which Secrets a key can read, or what runs as root on the host.
+    let without_harmless_fields = |spec: &HostSpec| HostSpec { unschedulable: false, ..spec.clone() };
+    if !changes_claim && without_harmless_fields(&old) == without_harmless_fields(&new) {
         return Decision::Allow;
     }
     let secrets = new.bootstrap_secret.iter().chain(&new.installation_secret);

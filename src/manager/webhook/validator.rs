@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::rules::Decision;
+use super::{replacement, rules::Decision};
 use crate::{
     api::{Object, host::ByoHost, host_state::command, machine::ByoMachine, names},
     manager::runtime::{Result, WithStep, admission::AdmissionRequest},
@@ -45,6 +45,9 @@ impl Validator {
                 Ok((count > 0).then(|| format!("{count} ByoMachines {warning}")))
             }
             Decision::Deny(why) => Err(why),
+            Decision::AllowUnlessUnannounced(machine) => {
+                replacement::objection(&self.client, &machine).await.map_err(failed)?.map_or(Ok(None), Err)
+            }
             Decision::AllowUnlessHeld(host) => match self.holder(&host).await.map_err(failed)? {
                 None => Ok(None),
                 Some(machine) => Err(format!(
@@ -56,7 +59,7 @@ impl Validator {
                 for namespace in namespaces {
                     if !self.may_read_secrets(&request.user_info, &namespace).await.map_err(failed)? {
                         return Err(format!(
-                            "changing a ByoHost's claim, identity, Secret references or uninstall script takes the \
+                            "changing a ByoHost's claim, operation, identity, Secret references or uninstall script takes the \
                              right to get Secrets in namespace {namespace}; leave those fields as they are"
                         ));
                     }

@@ -1,9 +1,11 @@
 //! The Nodes of workload clusters, like Cluster API's ClusterCache. A cluster is watched for as long as a ByoMachine
 //! waits for one of its Nodes, and a little longer.
 //!
-//! Every request to a workload cluster runs in a task of its own, so an unreachable cluster blocks no reconcile.
+//! Those requests run in tasks of their own, so an unreachable cluster blocks no ByoMachine's reconcile.
 
 mod change;
+mod drain;
+mod maintenance;
 mod node;
 
 use std::{
@@ -25,6 +27,7 @@ use tokio::{sync::Semaphore, task::AbortHandle, time::Instant};
 use self::node::NodeObject;
 pub use self::{
     change::NodeChange,
+    maintenance::WorkloadCluster,
     node::{Node, NodeMatcher},
 };
 use super::runtime::{ObjectKey, Queue, Tasks};
@@ -221,7 +224,8 @@ impl ClusterCache {
         let (mut api, mut next_read) = (Err(String::new()), Instant::now());
         loop {
             if next_read <= Instant::now() {
-                api = self.connect(&key).await;
+                api =
+                    self.connect(&key).await.map(|client| Api::all_with(client, &ApiResource::erase::<v1::Node>(&())));
                 next_read = Instant::now() + read_backoff.next_delay();
             }
             let on_success = || [&mut backoff, &mut read_backoff].into_iter().for_each(Backoff::reset);
@@ -242,15 +246,19 @@ impl ClusterCache {
         }
     }
 
-    async fn connect(&self, key: &ObjectKey) -> Result<Api<NodeObject>, String> {
+    /// A new connection, for work that may wait for it.
+    pub async fn open(&self, key: &ObjectKey) -> Result<WorkloadCluster, String> {
+        self.connect(key).await.map(WorkloadCluster)
+    }
+
+    async fn connect(&self, key: &ObjectKey) -> Result<Client, String> {
         let name = format!("{}-kubeconfig", key.name);
         let secret = Api::<Secret>::namespaced(self.management.clone(), &key.namespace).get(&name).await;
         let secret = secret.map_err(|error| format!("cannot get Secret {name}: {}", describe(&error)))?;
         let value = secret.data.unwrap_or_default().remove("value").unwrap_or_default();
         let config = kubeconfig::untrusted_config(&value.0).await;
         let config = config.map_err(|error| format!("Secret {name} is unusable: {error}"))?;
-        let client = client::connect(config).map_err(|error| describe(&error))?;
-        Ok(Api::all_with(client, &ApiResource::erase::<v1::Node>(&())))
+        client::connect(config).map_err(|error| describe(&error))
     }
 
     /// Returns why the watch failed.

@@ -12,7 +12,7 @@ async fn the_flavors_follow_their_source() -> Result<()> {
     let source = fs::read_to_string(checkout("config/templates/source/cluster-template.yaml.j2"))?;
     let mut jinja = Environment::new();
     jinja.set_undefined_behavior(UndefinedBehavior::Strict);
-    for flavor in ["default", "external-lb", "single-node", "air-gap"] {
+    for flavor in ["default", "external-lb", "single-node", "air-gap", "compact"] {
         let path = format!("config/templates/cluster-template-{flavor}.yaml").replace("-default", "");
         let yaml = jinja.render_str(&source, context! {flavor})? + "\n";
         if env::var_os("BYOH_UPDATE").is_some() {

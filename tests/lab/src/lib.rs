@@ -33,7 +33,7 @@
 //!
 //! | | |
 //! |---|---|
-//! | [`Options`] | `manager_args`, `old_core`, `oldest`, `manager_stopped`, `target_namespace`, `components`, `helm_install`, `kube_apiserver_args`, `kube_controller_manager_args`. Write flags as `--flag=value`; each replaces the usual one of its name |
+//! | [`Options`] | `manager_args`, `old_core`, `oldest`, `in_place_gates`, `manager_stopped`, `target_namespace`, `components`, `helm_install`, `kube_apiserver_args`, `kube_controller_manager_args`. Write flags as `--flag=value`; each replaces the usual one of its name |
 //! | Access | `client()`, `kubeconfig()` (a path), `server()`, `ca()`, the same from hosts; `kubeconfig_for(user, Some(group))` gives text for [`client`] |
 //! | Programs | `kubectl(&[..])`, `clusterctl(&[..])`, `byohctl(&[..])`, `helm(&[..])`, `shell(script)` |
 //! | Shortcuts | `namespace(prefix)`, `apply(namespace, yaml)`, `bootstrap_kubeconfig(namespace)`, `workload_kubeconfig(namespace, cluster)` |
@@ -117,4 +117,4 @@ pub use process::{Output, Run};
 pub use registry::REGISTRY;
 pub use story::Story;
 pub use wait::{eventually, eventually_within};
-pub use workload::Workload;
+pub use workload::{Shape, Workload};

@@ -22,6 +22,15 @@ const TIMEOUT_WITH_A_GUEST: Duration = Duration::from_secs(1800);
 /// As in `workload.yaml`.
 const HELLO_PORT: u16 = 30080;
 
+/// What `clusterctl generate cluster` has no flag for.
+#[derive(Default)]
+pub struct Shape<'a> {
+    /// By default a new virtual IP.
+    pub endpoint: Option<Ipv4Addr>,
+    pub upgrade_strategy: &'a str,
+    pub is_emulated: bool,
+}
+
 /// A workload cluster.
 pub struct Workload<'a> {
     management: &'a Management,
@@ -43,7 +52,7 @@ impl<'a> Workload<'a> {
         workers: usize,
     ) -> Result<Self> {
         let flags = [&*format!("--worker-machine-count={workers}")];
-        Self::generate(management, namespace, name, kubernetes, &flags, None).await
+        Self::generate(management, namespace, name, kubernetes, &flags, Shape::default()).await
     }
 
     /// A cluster of the air-gap flavor, with three control-plane machines and no worker.
@@ -54,7 +63,7 @@ impl<'a> Workload<'a> {
         kubernetes: &str,
     ) -> Result<Self> {
         let flags = ["--flavor=air-gap", "--control-plane-machine-count=3"];
-        Self::generate(management, namespace, name, kubernetes, &flags, None).await
+        Self::generate(management, namespace, name, kubernetes, &flags, Shape::default()).await
     }
 
     /// A cluster of the single-node flavor, named after the guest.
@@ -64,19 +73,20 @@ impl<'a> Workload<'a> {
         namespace: &str,
         kubernetes: &str,
     ) -> Result<Self> {
-        Self::generate(management, namespace, guest.name(), kubernetes, &["--flavor=single-node"], Some(guest)).await
+        let shape = Shape { endpoint: Some(guest.address()), is_emulated: true, ..Shape::default() };
+        Self::generate(management, namespace, guest.name(), kubernetes, &["--flavor=single-node"], shape).await
     }
 
     /// Applies what `clusterctl generate cluster` makes with these flags. See [`adapt`] for what it changes.
-    async fn generate(
+    pub async fn generate(
         management: &'a Management,
         namespace: &str,
         name: &str,
         kubernetes: &str,
         flags: &[&str],
-        guest: Option<&Guest>,
+        shape: Shape<'_>,
     ) -> Result<Self> {
-        let endpoint = guest.map_or_else(network::new_endpoint, |guest| Ok(guest.address()))?;
+        let endpoint = shape.endpoint.map_or_else(network::new_endpoint, Ok)?;
         // One for all clusters, since hosts cache files by their address.
         static MIRROR: OnceCell<Mirror> = OnceCell::const_new();
         let mirror = MIRROR.get_or_try_init(Mirror::start).await?;
@@ -86,6 +96,7 @@ impl<'a> Workload<'a> {
             .args(flags)
             .env("CONTROL_PLANE_ENDPOINT_IP", endpoint.to_string())
             .env("INSTALLER_MIRROR", mirror.url())
+            .env("UPGRADE_STRATEGY", shape.upgrade_strategy)
             .env("POD_CIDR", POD_CIDR)
             .env("IMAGE_REPOSITORY", REGISTRY)
             .env("REGISTRY_URL", format!("http://{REGISTRY}"))
@@ -94,7 +105,7 @@ impl<'a> Workload<'a> {
             .await?;
         let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifests)?;
         for object in &mut objects {
-            adapt(object, mirror, kubernetes, guest.is_some() || *IS_EMULATED)?;
+            adapt(object, mirror, kubernetes, shape.is_emulated || *IS_EMULATED)?;
         }
         management.apply(namespace, &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).await?;
         Ok(Self {
@@ -104,7 +115,7 @@ impl<'a> Workload<'a> {
             endpoint,
             kubeconfig: paths::scratch(name)?.join("kubeconfig"),
             client: OnceCell::new(),
-            timeout: if guest.is_some() { TIMEOUT_WITH_A_GUEST } else { TIMEOUT },
+            timeout: if shape.is_emulated { TIMEOUT_WITH_A_GUEST } else { TIMEOUT },
         })
     }
 

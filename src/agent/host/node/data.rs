@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{ETCD_DIR, KUBELET_DIR, PKI_DIR, PreClaimState, marker};
 use crate::agent::host::{StepFailure, disk, files, paths};
 
-pub(super) const ETCD_POD: &str = "/etc/kubernetes/manifests/etcd.yaml";
+pub const ETCD_POD: &str = "/etc/kubernetes/manifests/etcd.yaml";
 const RECORD: &str = "node.json";
 
 const OF_ETCD: &[&str] = &["member"];
@@ -156,7 +156,7 @@ pub fn data_in(dir: &Path, point: &Path) -> io::Result<&'static [&'static str]> 
     })
 }
 
-fn etcd_data_dir(pod: &str) -> Option<&str> {
+pub fn etcd_data_dir(pod: &str) -> Option<&str> {
     let rest = pod.split_once("--data-dir=")?.1.lines().next()?;
     Some(rest.trim_end_matches([' ', '"', '\''])).filter(|directory| directory.starts_with('/'))
 }

@@ -26,13 +26,22 @@ pub(super) async fn reset(runner: &Runner, dir: &Path, directories: &[DataDirect
         // That phase empties etcd's default directory even on a host where kubeadm never ran etcd.
         arguments.push("--skip-phases=remove-etcd-member".into());
     }
-    // kubeadm refuses to guess between two container runtimes.
-    let read = |name| fs::read_to_string(Path::new(KUBELET_DIR).join(name)).unwrap_or_default();
-    if let Some(socket) = cri_socket(&["kubeadm-flags.env", "instance-config.yaml"].map(read).join("\n")) {
-        arguments.push(format!("--cri-socket={socket}").into());
-    }
+    arguments.extend(cri_socket_flag().map(OsString::from));
     let timeout = Some(runner.reset_timeout());
     runner.run(Step { name: STEP, script: KUBEADM.reset_script, arguments, timeout, ..Step::default() }).await
+}
+
+/// kubeadm refuses to guess between two container runtimes.
+pub fn cri_socket_flag() -> Option<String> {
+    let read = |name| fs::read_to_string(Path::new(KUBELET_DIR).join(name)).unwrap_or_default();
+    let settings = ["kubeadm-flags.env", "instance-config.yaml"].map(read).join("\n");
+    cri_socket(&settings).map(|socket| format!("--cri-socket={socket}"))
+}
+
+/// Removes the copies that `kubeadm upgrade` has made during the claim whose directory is `dir`.
+pub fn prune_backups(dir: &Path) -> Result<(), StepFailure> {
+    remove_new_backups(PreClaimState::load(dir)?.as_ref())
+        .map_err(|error| StepFailure::new("pruning kubeadm's backups", error))
 }
 
 pub(super) fn backups() -> io::Result<BTreeSet<PathBuf>> {

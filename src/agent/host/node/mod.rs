@@ -20,8 +20,9 @@ mod volumes;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use data::{data_in, data_names};
-pub use joined::has_joined;
+pub use data::{ETCD_POD, data_in, data_names, etcd_data_dir};
+pub use joined::{API_SERVER_POD, has_joined, kubelets_client, node_name};
+pub use kubeadm::{cri_socket_flag, prune_backups};
 pub use links::resolve as resolve_endpoint;
 pub use marker::Marker;
 pub use pre_claim::PreClaimState;
@@ -38,8 +39,9 @@ pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
 
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 const ETCD_DIR: &str = "/var/lib/etcd";
-const STATIC_PODS: &str = "/etc/kubernetes/manifests";
-const PKI_DIR: &str = "/etc/kubernetes/pki";
+pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
+pub const PKI_DIR: &str = "/etc/kubernetes/pki";
 /// For each command of a reset but kubeadm.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 

@@ -80,10 +80,7 @@ impl Config {
             disabled.retain(|name| !name.as_str().is_some_and(|name| CRI_PLUGINS.contains(&name)));
         }
         let (runtime, images) = (self.runtime_plugin(), self.images_plugin());
-        match self.version {
-            ..=2 => self.set(&["plugins", images, "sandbox_image"], settings.sandbox_image)?,
-            _ => self.set(&["plugins", images, "pinned_images", "sandbox"], settings.sandbox_image)?,
-        }
+        self.set(&self.sandbox_image_key(), settings.sandbox_image)?;
         if settings.restricts_oom_score {
             self.set(&["plugins", runtime, "restrict_oom_score_adj"], true)?;
         }
@@ -93,6 +90,17 @@ impl Config {
             self.keep_hosts_dir_in_use()?;
         }
         registries::configure(self, &["plugins", images, "registry"], settings)
+    }
+
+    /// Returns whether the config had another sandbox image.
+    pub fn replace_sandbox_image(&mut self, image: &str) -> Result<bool, String> {
+        let key = self.sandbox_image_key();
+        if self.string(&key).is_none_or(|old| old == image) { Ok(false) } else { self.set(&key, image).map(|()| true) }
+    }
+
+    fn sandbox_image_key(&self) -> Vec<&'static str> {
+        let key: &[&str] = if self.version <= 2 { &["sandbox_image"] } else { &["pinned_images", "sandbox"] };
+        join(&["plugins", self.images_plugin()], key)
     }
 
     /// A config that names no directory has containerd's default, which is ours too.

@@ -188,6 +188,28 @@ pub async fn start(installation: &Installation<'_>, plan: &Plan, earlier: &PreIn
     check_cri(&program, &earlier.bin_dir, &socket).await
 }
 
+/// Gives containerd the sandbox image of the installed kubeadm, and changes nothing else. Pods outlive its restart.
+pub async fn follow_kubeadm(
+    installation: &Installation<'_>,
+    plan: &Plan,
+    earlier: &PreInstallState,
+) -> Result<(), StepFailure> {
+    let found = &earlier.containerd;
+    let version = version_of(&found.program.clone().unwrap_or_else(|| earlier.bin_dir.join("containerd"))).await?;
+    let image = sandbox_image(plan, &earlier.bin_dir).await?;
+    let main_path = if found.command_for_copy.is_some() { CONFIG_COPY.into() } else { found.config.clone() };
+    let (main, mut has_changed) = (load(&main_path, version, None)?, false);
+    for path in imports(&found.config, &main).into_iter().chain([main_path.clone()]) {
+        let mut config = load(&path, version, Some(&main).filter(|_| path != main_path))?;
+        if config.replace_sandbox_image(&image).map_err(|cause| unusable(&path, &cause))? {
+            let mode = fs::metadata(&path).map_or(0o600, |file| file.permissions().mode() & 0o777);
+            installation.write(&path, mode, &config.text())?;
+            has_changed = true;
+        }
+    }
+    if has_changed { systemd::restart(installation, UNIT).await } else { Ok(()) }
+}
+
 /// Only kubeadm knows the tag that goes with each Kubernetes version.
 async fn sandbox_image(plan: &Plan, bin_dir: &Path) -> Result<String, StepFailure> {
     if let Some(image) = &plan.containerd.sandbox_image {

@@ -26,7 +26,7 @@ fn secrets(host: &ByoHost, held: bool) -> Vec<String> {
     let references = [&host.spec.bootstrap_secret, &host.spec.installation_secret].into_iter().flatten();
     let local =
         references.filter(|secret| needed && !secret.name.is_empty() && secret.namespace_or(host.ns()) == host.ns());
-    local.map(|secret| secret.name.clone()).collect()
+    local.map(|secret| secret.name.clone()).chain(super::operation::readable_secret(host)).collect()
 }
 
 fn rules(host: &ByoHost, held: bool) -> Vec<PolicyRule> {

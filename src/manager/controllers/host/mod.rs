@@ -1,6 +1,7 @@
 //! The ByoHost controller. It derives a host's RBAC, labels and status, and removes a claim that has been released.
 
 pub mod access;
+mod operation;
 pub mod status;
 
 use std::{sync::Arc, time::Duration};
@@ -11,7 +12,7 @@ use super::{claim, context::Context, live_api_server::LiveApiServer};
 use crate::{
     api::{
         Object,
-        condition::{ConditionUpdate, Conditions, READY},
+        condition::{ConditionUpdate, Conditions, OPERATION_SUCCEEDED, READY},
         host::{ByoHost, Release},
         reason::Reason,
     },
@@ -50,12 +51,18 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let time_left = release.map(|release| release_time_left(&ctx, release, now));
     let mut state = status::state(&host, connectivity, held, time_left == Some(Duration::ZERO));
     match &written {
-        Err(error) if error.is_stale() => return written.map(|()| Action::AwaitChange),
+        Err(error) if error.is_stale() => return written.map(|_| Action::AwaitChange),
         Err(error) => state.ready = ConditionUpdate::mark_false(Reason::RequestFailed, format!("Will retry: {error}")),
-        Ok(()) => {}
+        Ok(_) => {}
     }
 
-    let updated = status::updated(&host, &state, connectivity, holder.as_ref(), now);
+    let mut updated = status::updated(&host, &state, connectivity, holder.as_ref(), now);
+    if let Ok(plan_fault) = &written {
+        match operation::condition(&host, plan_fault.clone()) {
+            Some(condition) => updated.set_condition(OPERATION_SUCCEEDED, &condition, now),
+            None => updated.status.conditions.retain(|condition| condition.r#type != OPERATION_SUCCEEDED),
+        }
+    }
     if !host.agent_features().journal {
         // The agent keeps its progress in the same list of conditions, which a late write would erase.
         ctx.hosts.update_status(&host, &updated).await?;
@@ -68,22 +75,29 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     if let Some(event) = transition_event(&host, &state.ready) {
         ctx.events.publish(&host, event);
     }
-    written.map(|()| time_left.filter(|left| !left.is_zero()).into())
+    written.map(|_| time_left.filter(|left| !left.is_zero()).into())
 }
 
-/// Leaves the host's latest version in `host`, also when a later write fails.
-async fn update_access_and_spec(ctx: &Context, host: &mut ByoHost, held: bool) -> Result<()> {
+/// Leaves the host's latest version in `host`, also when a later write fails. Returns why its operation can have no
+/// plan, if it can have none.
+async fn update_access_and_spec(ctx: &Context, host: &mut ByoHost, held: bool) -> Result<Option<String>> {
     access::grant(ctx, host, held).await?;
     if host.has_paused_annotation() {
-        return Ok(());
+        return Ok(None);
     }
     if !held && let Some(free) = claim::remove_released_claim(&LiveApiServer::for_host(ctx, host), host).await? {
         *host = free;
         let event = Event::normal("ByoHostReleaseSucceeded", "The host is clean and can be claimed again");
         ctx.events.publish(host, event);
     }
-    *host = ctx.hosts.update(host, &host.with_derived_fields()).await?;
-    Ok(())
+    let mut wanted = host.with_derived_fields();
+    let plan_fault = operation::update(ctx, &mut wanted).await?;
+    // The agent reads the plan as soon as the spec names it.
+    if operation::readable_secret(&wanted) != operation::readable_secret(host) {
+        access::grant(ctx, &wanted, held).await?;
+    }
+    *host = ctx.hosts.update(host, &wanted).await?;
+    Ok(plan_fault)
 }
 
 /// How much of `--release-timeout` remains.

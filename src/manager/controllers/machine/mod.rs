@@ -7,6 +7,7 @@ mod outcome;
 pub mod placement;
 pub mod provision;
 mod status;
+mod surge;
 mod unassigned;
 
 use std::sync::Arc;

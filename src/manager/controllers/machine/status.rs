@@ -60,7 +60,12 @@ pub fn updated(
     // Ready feeds the Machine's availability, so once there is a node only its loss may take Ready away.
     let node_is_lost = matches!(update.reason, Reason::NodeLost | Reason::ClaimMissing | Reason::HostReleased);
     let node_runs_on = status.ready && !node_is_lost && !byo_machine.is_deleting();
-    let ready = if node_runs_on { &ConditionUpdate::mark_true(Reason::Provisioned) } else { update };
+    // Cluster API copies Ready's message to the Machine, where `clusterctl describe` shows it.
+    let running = ConditionUpdate {
+        message: byo_machine.upgrade_message().into(),
+        ..ConditionUpdate::mark_true(Reason::Provisioned)
+    };
+    let ready = if node_runs_on { &running } else { update };
     for (r#type, update) in [(READY, ready), (HOST_READY, update), (PAUSED, &ConditionUpdate::paused(false))] {
         new.set_condition(r#type, update, now);
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{outcome::Outcome, placement::Owners, provision::Snapshot};
+use super::{outcome::Outcome, placement::Owners, provision::Snapshot, surge};
 use crate::{
     api::{
         Object,
@@ -28,11 +28,14 @@ pub async fn observe(ctx: &Context, snapshot: &mut Snapshot) -> Result<()> {
     snapshot.claimed_hosts = names.iter().filter_map(|name| ctx.hosts.get(&key.sibling(name))).collect();
 
     let Owners { machine, cluster, byo_cluster, .. } = &snapshot.owners;
-    let mut at_endpoint = endpoint::in_use(ctx, cluster, byo_cluster.as_ref());
-    if at_endpoint.is_none() && machine.is_control_plane() {
-        at_endpoint = endpoint::would_be_lost(ctx, cluster, byo_cluster.as_ref()).await?;
+    let mut held = endpoint::in_use(ctx, cluster, byo_cluster.as_ref());
+    if held.is_none() && byo_cluster.as_ref().is_some_and(|it| it.spec.upgrades_in_place()) {
+        held = surge::hold(ctx, &snapshot.byo_machine, &ObjectKey::of(cluster)).await?;
     }
-    snapshot.held_back = match at_endpoint {
+    if held.is_none() && machine.is_control_plane() {
+        held = endpoint::would_be_lost(ctx, cluster, byo_cluster.as_ref()).await?;
+    }
+    snapshot.held_back = match held {
         Some(condition) => Some(Outcome::RequeueAfter(condition, endpoint::POLL_INTERVAL)),
         None => unconfirmed_host(ctx, snapshot).map(|it| Outcome::RequeueAfter(it, HEARTBEAT_POLL_INTERVAL)),
     };

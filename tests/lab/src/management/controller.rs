@@ -94,6 +94,11 @@ impl Controller {
         })
     }
 
+    pub(super) fn with_env(mut self, variables: impl IntoIterator<Item = (String, String)>) -> Self {
+        self.env.extend(variables);
+        self
+    }
+
     pub(super) fn customise(mut self, args: &[String]) -> Self {
         self.args = with_overrides(&self.args, args);
         self
@@ -224,6 +229,17 @@ pub(super) async fn inject_authority(cluster: &ControlPlane) -> Result<()> {
     Ok(())
 }
 
+/// Makes the Secret of our Certificate as cert-manager would, but with only `ca.crt`: each replica has its own key here.
+pub(super) async fn publish_authority(cluster: &ControlPlane) -> Result<()> {
+    for certificate in components(cluster, "infrastructure-byoh", "cert-manager.io/v1", "Certificate").await? {
+        let metadata = json!({"name": certificate.data["spec"]["secretName"], "namespace": certificate.namespace()});
+        let data = json!({"ca.crt": cluster.authority.credentials().certificate});
+        apply(&cluster.client, json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data}))
+            .await?;
+    }
+    Ok(())
+}
+
 async fn components(
     cluster: &ControlPlane,
     provider: &str,
@@ -253,6 +269,9 @@ async fn mount_secret(cluster: &ControlPlane, namespace: &str, pod: &Value, dire
     let name = each(&pod["volumes"]).find_map(|volume| volume["secret"]["secretName"].as_str());
     let secrets = Api::<Secret>::namespaced(cluster.client.clone(), namespace);
     let Some(secret) = secrets.get_opt(name.context("the pod mounts no Secret")?).await? else { return Ok(false) };
+    if secret.data.as_ref().is_none_or(|data| !data.contains_key("tls.crt")) {
+        return Ok(false);
+    }
     fs::create_dir_all(directory)?;
     for (key, value) in secret.data.unwrap_or_default() {
         fs::write(directory.join(key), value.0)?;

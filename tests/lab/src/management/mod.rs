@@ -4,6 +4,7 @@ mod audit;
 mod control_plane;
 mod controller;
 mod pki;
+mod services;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -18,6 +19,7 @@ pub use self::audit::Write;
 use self::control_plane::ControlPlane;
 pub use self::controller::Controller;
 pub use self::pki::Credentials;
+use self::services::ServiceProxy;
 use crate::kubernetes::{api, apply, each};
 use crate::process::{self, Daemon, Run};
 use crate::{eventually, paths};
@@ -37,6 +39,8 @@ pub struct Options {
     pub old_core: bool,
     /// Cluster API v1.4 on Kubernetes 1.25, from `hack/tools.sh oldest`.
     pub oldest: bool,
+    /// Turns on the feature gates for updates in place, and lets Cluster API call runtime extensions.
+    pub in_place_gates: bool,
     /// Leaves the manager stopped, for components that are another release's.
     pub manager_stopped: bool,
     /// Where clusterctl installs this provider, and with it Cluster API's.
@@ -57,6 +61,7 @@ pub struct Management {
     clusterctl: Clusterctl,
     cluster: ControlPlane,
     options: Options,
+    _services: ServiceProxy,
 }
 
 impl Management {
@@ -74,7 +79,16 @@ impl Management {
             Clusterctl::configure(&tools, &cluster, &options.components.clone().unwrap_or_else(paths::components))?;
         let target = options.target_namespace.iter().map(|namespace| format!("--target-namespace={namespace}"));
         let ours = options.helm_install.is_empty().then_some("--infrastructure=byoh");
-        clusterctl.run(&["init"]).args(ours).args(target).ok().await?;
+        let gates = options.in_place_gates.to_string();
+        clusterctl
+            .run(&["init"])
+            .args(ours)
+            .args(target)
+            .env("EXP_IN_PLACE_UPDATES", &gates)
+            .env("EXP_RUNTIME_SDK", &gates)
+            .ok()
+            .await?;
+        let services = ServiceProxy::start(cluster.client.clone()).await?;
         if cluster.is_oldest() {
             controller::inject_authority(&cluster).await?;
         }
@@ -98,10 +112,14 @@ impl Management {
             // Outside a pod they cannot tell in which namespace to elect a leader.
             let args = ["--leader-elect=false", no_metrics].map(String::from);
             let controller = Controller::prepare(&cluster, provider, tools.join(provider)).await?.customise(&args);
+            let controller = controller.with_env(services.variables());
             controller.start(&[]).await?;
             anyhow::Ok(controller)
         }));
         let manager = async {
+            if options.in_place_gates {
+                controller::publish_authority(&cluster).await?;
+            }
             let manager = prepare_manager(&cluster, &options).await?;
             if !options.manager_stopped {
                 manager.start(&[]).await?;
@@ -109,7 +127,15 @@ impl Management {
             Ok(manager)
         };
         let (cluster_api, manager) = futures::try_join!(cluster_api, manager)?;
-        Ok(Self { manager, cluster_api, controller_manager: controller_manager.into(), clusterctl, cluster, options })
+        Ok(Self {
+            manager,
+            cluster_api,
+            controller_manager: controller_manager.into(),
+            clusterctl,
+            cluster,
+            options,
+            _services: services,
+        })
     }
 
     /// This provider's manager.

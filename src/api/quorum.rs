@@ -1,10 +1,30 @@
-//! Whether a cluster's control plane survives the loss of some Machines.
+//! Whether a cluster's control plane survives the loss of some Machines, for good or for a while. The manager and
+//! `byohctl` go by the same rules.
 
-use crate::api::{Object, condition::ConditionStatus, core::Machine};
+use super::{Object, condition::ConditionStatus, core::Machine};
 
 /// The Machine conditions that show a member's health. Each can be outdated, so all that are reported must be True.
 /// etcd may be on these hosts even if no controller reports on it, and v1beta1 has no NodeReady.
 const HEALTH_CONDITIONS: [&str; 4] = ["EtcdMemberHealthy", "EtcdPodHealthy", "NodeReady", "NodeHealthy"];
+
+/// Judges a member by each of those conditions that any member has.
+fn health<'a>(members: &[&Machine], silent: &'a [&str]) -> impl Fn(&Machine) -> bool + use<'a> {
+    let is_reported = |sign: &&str| members.iter().flat_map(|it| &it.status.conditions).any(|it| it.r#type == *sign);
+    let signs: Vec<_> = HEALTH_CONDITIONS.into_iter().filter(is_reported).collect();
+    move |member| {
+        let is_true = |sign: &&str| {
+            member.status.conditions.iter().any(|it| it.r#type == *sign && it.status == ConditionStatus::True)
+        };
+        !member.is_deleting() && !silent.contains(&member.name()) && !signs.is_empty() && signs.iter().all(is_true)
+    }
+}
+
+/// The members of a control plane that are not healthy. One member may be disrupted only while no other is among them.
+pub fn unhealthy_members<'a>(control_plane: &[&'a Machine], silent: &[&str]) -> Vec<&'a str> {
+    let members: Vec<_> = control_plane.iter().copied().filter(|it| !it.spec.provider_id.is_empty()).collect();
+    let is_healthy = health(&members, silent);
+    members.into_iter().filter(|member| !is_healthy(member)).map(Object::name).collect()
+}
 
 /// What deleting the Machines named in `leaving` would cost, given all control-plane Machines of their cluster.
 /// The hosts of those in `silent` send no heartbeat.
@@ -22,14 +42,7 @@ pub fn quorum_risk(control_plane: &[Machine], leaving: &[&str], silent: &[&str])
     if !members.iter().any(|member| is_leaving(member)) {
         return None;
     }
-    let is_reported = |sign: &&str| members.iter().flat_map(|it| &it.status.conditions).any(|it| it.r#type == *sign);
-    let signs: Vec<_> = HEALTH_CONDITIONS.into_iter().filter(is_reported).collect();
-    let is_healthy = |member: &Machine| {
-        let is_true = |sign: &&str| {
-            member.status.conditions.iter().any(|it| it.r#type == *sign && it.status == ConditionStatus::True)
-        };
-        !member.is_deleting() && !silent.contains(&member.name()) && !signs.is_empty() && signs.iter().all(is_true)
-    };
+    let is_healthy = health(&members, silent);
     let healthy = members.iter().filter(|member| is_healthy(member)).count();
     let staying = members.iter().filter(|member| is_healthy(member) && !is_leaving(member)).count();
     let majority = |of: usize| of / 2 + 1;
