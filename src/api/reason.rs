@@ -64,6 +64,7 @@ reasons! {
         DrainingNode,
         UpgradingNode,
         UpgradeAbandoned,
+        SurgeMachineHeld,
     ],
     "Warning": [
         AgentOffline,
@@ -90,7 +91,6 @@ reasons! {
         OperationUnsupported,
         UpgradeBlocked,
         ReplacementAnnounced,
-        SurgeMachineHeld,
     ],
     "Error": [
         K8sComponentsInstallationFailed,

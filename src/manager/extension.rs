@@ -4,7 +4,7 @@
 //! the ByoMachines' `status.upgrade`. To the two questions, Success without patches means "replace it", and Failure
 //! means "ask again", which deletes nothing.
 
-use axum::{Json, Router, extract::State, routing::post};
+use axum::{Json, Router, body::Bytes, extract::State, http::StatusCode, routing::post};
 use k8s_openapi::ByteString;
 use kube::{Api, Client, api::ListParams};
 use serde::Deserialize;
@@ -56,8 +56,11 @@ pub fn routes(client: Client) -> Router {
         response("Discovery", json!({"status": "Success", "handlers": Vec::from_iter(hooks.iter().map(describe))}));
     let routes = Router::new().route(&format!("/{API_VERSION}/discovery"), post(async move || discovery));
     let add = |routes: Router<Client>, &hook: &Hook| {
-        let handler =
-            async move |State(client), Json(request)| response(hook.into(), answer(&client, hook, &request).await);
+        // Cluster API sends no Content-Type.
+        let handler = async move |State(client), body: Bytes| match serde_json::from_slice(&body) {
+            Ok(request) => Ok(response(hook.into(), answer(&client, hook, &request).await)),
+            Err(error) => Err((StatusCode::BAD_REQUEST, format!("not a hook's request: {error}\n"))),
+        };
         routes.route(&format!("/{API_VERSION}/{0}/{0}", hook.handler_name()), post(handler))
     };
     hooks.iter().fold(routes, add).with_state(client)
@@ -90,7 +93,12 @@ async fn answer(client: &Client, hook: Hook, request: &Value) -> Value {
         }
     };
     let mut response = json!({"status": "Success"});
+    let spec: MachineSpec = parse(request["desired"][objects[0]].pointer(path).unwrap_or(&Value::Null));
     match answer.unwrap_or_else(|error| Answer::NotYet(error.to_string())) {
+        // It would otherwise pass for another provider's.
+        _ if spec.cluster_name.is_empty() => {
+            response = json!({"status": "Failure", "message": "cannot read the desired Machine"})
+        }
         Answer::Replace => {}
         Answer::NotYet(message) => response = json!({"status": "Failure", "message": message}),
         Answer::InPlace => {

@@ -27,10 +27,14 @@ pub async fn shared() -> Result<&'static Management> {
     start_once(&SHARED, Options { manager_args, ..Options::default() }).await
 }
 
-/// The target of moves. Its releases never time out, and it enrolls v0.5.0's agents.
+/// The target of moves. Its releases never time out, it enrolls v0.5.0's agents, and it can upgrade in place.
 pub async fn second() -> Result<&'static Management> {
     let flags = ["--host-offline-after=15s", "--release-timeout=24h", "--enroll-legacy-agents"];
-    start_once(&SECOND, Options { manager_args: flags.map(String::from).into(), ..Options::default() }).await
+    start_once(
+        &SECOND,
+        Options { manager_args: flags.map(String::from).into(), in_place_gates: true, ..Options::default() },
+    )
+    .await
 }
 
 /// With a Cluster API that serves only v1beta1, and with the providers in another namespace than their default.

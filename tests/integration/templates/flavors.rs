@@ -16,6 +16,7 @@ tests![
     a_single_node_takes_pods,
     an_air_gap_names_only_its_own_servers,
     a_malformed_selector_is_refused,
+    init_and_join_settings_agree_in_every_flavor,
     unset_variables_pass_a_server_side_apply,
 ];
 
@@ -102,6 +103,30 @@ async fn an_air_gap_names_only_its_own_servers() -> Result<()> {
         json!({"mirror": "https://files.invalid/byoh", "secretRef": {"name": "007"}, "registries": [registry]})
     );
     pause(&site).await
+}
+
+/// An upgrade in place turns the first node's `initConfiguration` into the `joinConfiguration`.
+async fn init_and_join_settings_agree_in_every_flavor() -> Result<()> {
+    let site = Site::empty(crate::shared().await?, "agree").await?;
+    let variables = ["CONTROL_PLANE_ENDPOINT_IP", "CONTROL_PLANE_ENDPOINT_HOST", "IMAGE_REPOSITORY"]
+        .map(|name| (name, "192.0.2.1"));
+    for flavor in ["", "external-lb", "single-node", "air-gap", "compact", "topology"] {
+        let manifests = generate(&site, flavor, &variables).env("INSTALLER_MIRROR", "/srv").ok().await?;
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests)?;
+        let mut specs = objects.iter().filter_map(|it| {
+            it["spec"].get("kubeadmConfigSpec").or(it.pointer("/spec/template/spec/kubeadmConfigSpec"))
+        });
+        let spec = specs.next().expect("there is no control plane");
+        assert!(
+            spec["initConfiguration"].is_object() && spec["initConfiguration"] == spec["joinConfiguration"],
+            "{flavor}: {spec}"
+        );
+        if flavor == "compact" {
+            assert_eq!(spec["joinConfiguration"]["nodeRegistration"]["taints"], json!([]));
+            site.management.kubectl(&["apply", "--dry-run=server", "-f", "-"]).stdin(manifests).ok().await?;
+        }
+    }
+    Ok(())
 }
 
 /// Flux applies this way, and it refuses a null where a variable was unset.

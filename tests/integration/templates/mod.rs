@@ -19,7 +19,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
 /// YAML would read this cluster's name as a number, were it not quoted.
 pub const NAME: &str = "1e3";
 pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
-const WORKER: &str = "cluster.x-k8s.io/deployment-name";
+pub const WORKER: &str = "cluster.x-k8s.io/deployment-name";
 const KUBE_VIP: &str = "/etc/kubernetes/manifests/kube-vip.yaml";
 
 fn generate(site: &Site, flavor: &str, variables: &[(&str, &str)]) -> Run {

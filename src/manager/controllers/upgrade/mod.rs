@@ -137,9 +137,10 @@ impl Applier<'_> {
                     Ok(version) if Some(version.parse()) == wanted => {
                         disruption::annotate(self.ctx, &member.machine, json!({names::UPDATE_IN_PROGRESS: ""})).await
                     }
-                    other => Ok(
-                        tracing::info!(cluster = %self.cluster, "waiting for kubeadm-config to have the new version: {other:?}"),
-                    ),
+                    other => {
+                        tracing::info!(cluster = %self.cluster, "waiting for kubeadm-config to have the new version: {other:?}");
+                        Ok(())
+                    }
                 }
             }
             SurgeStep::Delete(machine) => {
