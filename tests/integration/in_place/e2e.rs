@@ -15,6 +15,8 @@ tests![
     one_node_outlives_faults_at_each_step,
     three_control_planes_and_two_workers,
     a_cluster_class,
+    three_servers_that_take_pods_outlast_one_that_is_off,
+    a_workers_flags_change,
 ];
 
 const SINGLE_NODE: &[&str] = &["--flavor=single-node"];
@@ -57,9 +59,11 @@ async fn one_node_of_v0_6_0_keeps_its_pod() -> Result<()> {
     let upgrade = async {
         site.until_phase("Upgrading", "kubeadm upgrade node").await?;
         assert!(management.byohctl(&["host", "list"]).ok().await?.contains("UpgradingNode"));
-        let backup = management.byohctl(&["move", "--clusters", NAME, "--dry-run", "--to-kubeconfig"]);
+        let metrics = http_get(management.manager().address(8080), "/metrics").await?;
+        assert!(metrics.contains("byoh_machines_upgrading{phase=\"Upgrading\"} 1"), "{metrics}");
+        let moving = management.byohctl(&["move", "--clusters", NAME, "--dry-run", "--to-kubeconfig"]);
         let refused = [
-            backup.args([crate::second().await?.kubeconfig().display().to_string()]),
+            moving.args([crate::second().await?.kubeconfig().display().to_string()]),
             management.byohctl(&["in-place", "disable"]),
         ];
         for command in refused {
@@ -71,7 +75,7 @@ async fn one_node_of_v0_6_0_keeps_its_pod() -> Result<()> {
     let requests = while_probing(upgrade, ask_the_pod).await?;
     eprintln!("upgraded in {:.0?}, and the pod answered all {requests} requests", started.elapsed());
 
-    assert_eq!(host.read("/srv/data/file").await?, "precious");
+    assert_eq!(says(host, "cat /srv/data/file; rm -r /srv/data").await?, "precious");
     assert!(says(host, etcd).await?.contains(" 3.6."));
     assert_eq!(says(host, "kubeadm version -o short; ls -A /etc/kubernetes/tmp").await?, format!("v{KUBERNETES}"));
     assert!(says(host, "containerd config dump").await?.contains("pause:3.10.1"));
@@ -95,6 +99,18 @@ async fn one_node_of_v0_6_0_keeps_its_pod() -> Result<()> {
 fn kubelet_args(args: Value) -> Value {
     let configuration = json!({"nodeRegistration": {"kubeletExtraArgs": args}});
     json!({"kubeadmConfigSpec": {"initConfiguration": configuration, "joinConfiguration": configuration}})
+}
+
+/// Waits until the Nodes have room for these numbers of pods.
+async fn until_nodes_take(site: &RealSite<'_>, pods: &str) -> Result<()> {
+    eventually_within(UPGRADE, &format!("the Nodes take {pods} pods"), async || {
+        let found = site.cluster.kubectl(&["get", "nodes", "-o=jsonpath={..capacity.pods}"]).ok().await?;
+        let mut found: Vec<_> = found.split(' ').collect();
+        found.sort_unstable();
+        ensure!(found.join(" ") == pods, "{found:?}");
+        Ok(())
+    })
+    .await
 }
 
 async fn one_node_is_not_disturbed_by_what_cannot_work() -> Result<()> {
@@ -145,11 +161,7 @@ async fn one_node_is_not_disturbed_by_what_cannot_work() -> Result<()> {
     site.patch_control_plane(kubelet_args(json!([{"name": "max-pod", "value": "50"}]))).await?;
     site.until_phase("Failed", "unknown flag: --max-pod").await?;
     site.patch_control_plane(kubelet_args(json!([{"name": "max-pods", "value": "50"}]))).await?;
-    eventually_within(UPGRADE, "the Node takes 50 pods", async || {
-        ensure!(site.cluster.kubectl(&["get", "nodes", "-o=jsonpath={..capacity.pods}"]).ok().await? == "50");
-        Ok(())
-    })
-    .await?;
+    until_nodes_take(&site, "50").await?;
     site.until_settled_at(OLD_KUBERNETES).await?;
     assert_eq!(says(host, CONTAINERS).await?, before);
     Ok(())
@@ -254,4 +266,50 @@ async fn a_cluster_class() -> Result<()> {
     site.until_settled_at(KUBERNETES).await?;
     site.cluster.ask_a_pod().await?;
     site.delete_and_check_the_hosts().await
+}
+
+async fn three_servers_that_take_pods_outlast_one_that_is_off() -> Result<()> {
+    let management = management().await?;
+    let site = RealSite::new(&management, 3, &["--flavor=compact"]).await?;
+
+    // KubeadmControlPlane chooses the unhealthy Machine, and would delete it without asking a hook.
+    site.hosts[1].power_off().await?;
+    let is_unhealthy = |machine: &Value| condition(machine, "EtcdPodHealthy")["status"] != "True";
+    eventually("one Machine is unhealthy", async || {
+        ensure!(site.list("machines").await?.iter().filter(|it| is_unhealthy(it)).count() == 1);
+        Ok(())
+    })
+    .await?;
+    site.patch_control_plane(kubelet_args(json!([{"name": "max-pods", "value": "50"}]))).await?;
+    site.until_phase("Blocked", "is offline").await?;
+    eventually_within(UPGRADE, "Cluster API's deletion is refused", async || {
+        ensure!(
+            management.writes()?.iter().any(|it| it.verb == "delete" && it.resource == "machines" && it.code == 403)
+        );
+        Ok(())
+    })
+    .await?;
+    site.hosts[1].power_on().await?;
+    until_nodes_take(&site, "50 50 50").await?;
+    site.until_settled_at(OLD_KUBERNETES).await?;
+
+    // With Cluster API's default, each update begins with a surge Machine.
+    site.patch_control_plane(json!({"rollout": {"strategy": {"rollingUpdate": {"maxSurge": 1}}}})).await?;
+    site.patch_control_plane(kubelet_args(Value::Null)).await?;
+    until_nodes_take(&site, "110 110 110").await?;
+    site.until_settled_at(OLD_KUBERNETES).await
+}
+
+async fn a_workers_flags_change() -> Result<()> {
+    let management = management().await?;
+    let site = RealSite::new(&management, 2, &["--worker-machine-count=1"]).await?;
+    let templates = site.list("kubeadmconfigtemplates").await?;
+    let mut template = json!({"apiVersion": templates[0]["apiVersion"], "kind": "KubeadmConfigTemplate", "metadata": {"name": "tuned"}, "spec": templates[0]["spec"]});
+    template["spec"]["template"]["spec"]["joinConfiguration"]["nodeRegistration"]["kubeletExtraArgs"] =
+        json!([{"name": "max-pods", "value": "50"}]);
+    management.apply("default", &template.to_string()).await?;
+    let spec = json!({"bootstrap": {"configRef": {"name": "tuned"}}});
+    site.patch(&format!("md/{NAME}-md-0"), json!({"spec": {"template": {"spec": spec}}})).await?;
+    until_nodes_take(&site, "110 50").await?;
+    site.until_settled_at(OLD_KUBERNETES).await
 }

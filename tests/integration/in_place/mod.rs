@@ -2,9 +2,10 @@
 
 mod e2e;
 mod prepare;
+mod removal;
 mod site;
 mod workers;
 
 pub fn tests() -> Vec<libtest_mimic::Trial> {
-    [e2e::tests(), prepare::tests(), workers::tests()].into_iter().flatten().collect()
+    [e2e::tests(), prepare::tests(), removal::tests(), workers::tests()].into_iter().flatten().collect()
 }

@@ -348,7 +348,10 @@ impl Case<'_> {
         self.prepare(&work, target)?;
         if let Some((failed, status)) = &attempt {
             let delay = retry_delay(UPGRADE_RETRY, failed.retries);
-            if self.age_of(&[Failed], target) < Some(delay) && self.age_of(&[Waiting, Draining], target).is_none() {
+            let has_waited =
+                self.age_of(&[Failed], target) >= Some(delay) || self.age_of(&[Waiting, Draining], target).is_some();
+            // The status may be from before this attempt.
+            if !has_waited || snapshot.now.duration_since(failed.requested_at.0) < delay {
                 let way_back = if is_partial { "" } else { ", or take the change back" };
                 let message = format!("{}\nIt is tried again after {delay:#}. Fix the cause{way_back}", status.message);
                 return Ok(report(Failed, target, message));

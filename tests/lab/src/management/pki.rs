@@ -26,12 +26,18 @@ impl Credentials {
     }
 }
 
+/// The API server verifies a client's certificate at every request. With rcgen's default curve, P-384, that would cost
+/// it many times what a real cluster's RSA or P-256 authority does.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 impl Authority {
     pub(super) fn new(name: &str) -> Result<Self> {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
+        Ok(Self(CertifiedIssuer::self_signed(params, new_key()?)?))
     }
 
     pub(super) fn credentials(&self) -> Credentials {
@@ -45,7 +51,7 @@ impl Authority {
         if let Some(group) = group {
             params.distinguished_name.push(DnType::OrganizationName, group);
         }
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Credentials { certificate: params.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
     }
 
