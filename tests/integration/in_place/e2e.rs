@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use byoh_lab::{KUBERNETES, OLD_KUBERNETES, RealHost, checkout, eventually, eventually_within, http_get};
 use serde_json::{Value, json};
 
@@ -272,10 +272,14 @@ async fn three_servers_that_take_pods_outlast_one_that_is_off() -> Result<()> {
     let management = management().await?;
     let site = RealSite::new(&management, 3, &["--flavor=compact"]).await?;
 
-    // KubeadmControlPlane chooses the unhealthy Machine, and would delete it without asking a hook.
-    site.hosts[1].power_off().await?;
+    // KubeadmControlPlane begins with the oldest Machine. If that alone is unhealthy, it deletes it and asks no hook.
+    let query =
+        ["get", "machines", "--sort-by=.metadata.creationTimestamp", "-o=jsonpath={.items[0].status.nodeRef.name}"];
+    let name = management.kubectl(&query).ok().await?;
+    let oldest = site.hosts.iter().find(|host| host.name() == name).context("no host is that Node")?;
+    oldest.power_off().await?;
     let is_unhealthy = |machine: &Value| condition(machine, "EtcdPodHealthy")["status"] != "True";
-    eventually("one Machine is unhealthy", async || {
+    eventually_within(UPGRADE, "one Machine is unhealthy", async || {
         ensure!(site.list("machines").await?.iter().filter(|it| is_unhealthy(it)).count() == 1);
         Ok(())
     })
@@ -289,7 +293,7 @@ async fn three_servers_that_take_pods_outlast_one_that_is_off() -> Result<()> {
         Ok(())
     })
     .await?;
-    site.hosts[1].power_on().await?;
+    oldest.power_on().await?;
     until_nodes_take(&site, "50 50 50").await?;
     site.until_settled_at(OLD_KUBERNETES).await?;
 

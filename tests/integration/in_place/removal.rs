@@ -24,9 +24,13 @@ async fn e2e_the_extension_goes_with_clusterctl_delete() -> Result<()> {
 
 async fn e2e_the_extension_comes_and_goes_with_helm() -> Result<()> {
     let chart = package_chart(&checkout("charts/byoh")).await?.display().to_string();
-    let values = "--set=certManager.enabled=false,inPlaceUpgrades.enabled=true";
+    let values = "--set=certManager.enabled=false";
     let helm_install = ["byoh", &chart, "--namespace=elsewhere", "--create-namespace", values].map(String::from).into();
     let management = Management::start(Options { helm_install, in_place_gates: true, ..Options::default() }).await?;
+    management
+        .helm(&["upgrade", "byoh", &chart, "--namespace=elsewhere", values, "--set=inPlaceUpgrades.enabled=true"])
+        .ok()
+        .await?;
     management.kubectl(&["wait", "extensionconfig/byoh", "--for=condition=Discovered", "--timeout=2m"]).ok().await?;
     let refusal = management.byohctl(&["in-place", "disable"]).await?.stderr;
     assert!(refusal.contains("inPlaceUpgrades.enabled"), "{refusal}");
