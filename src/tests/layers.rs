@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use regex::Regex;
@@ -64,12 +65,13 @@ fn sources(directory: &Path) -> Vec<(String, String)> {
 
 /// Every path in `code` that starts with `crate` or `super`, from the root of the crate, with braces expanded.
 fn imports(file: &str, code: &str) -> Vec<String> {
+    static START: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[^:$\w](crate|super)::").unwrap());
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w+|::|\S").unwrap());
     let module = file.trim_end_matches(".rs").trim_end_matches("/mod");
-    let token = Regex::new(r"\w+|::|\S").unwrap();
     let mut paths = Vec::new();
-    for start in Regex::new(r"[^:$\w](crate|super)::").unwrap().find_iter(code) {
+    for start in START.find_iter(code) {
         let (mut path, mut open, mut expects_name) = (module.split('/').collect::<Vec<_>>(), Vec::new(), true);
-        for token in token.find_iter(&code[start.start() + 1..]).map(|token| token.as_str()) {
+        for token in TOKEN.find_iter(&code[start.start() + 1..]).map(|token| token.as_str()) {
             match token {
                 "crate" => path.clear(),
                 "super" => drop(path.pop()),
