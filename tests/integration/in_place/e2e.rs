@@ -52,6 +52,7 @@ async fn one_node_of_v0_6_0_keeps_its_pod() -> Result<()> {
     host.write("/srv/data/file", "precious").await?;
     let etcd = "$(pgrep -x etcd | sed 's|.*|/proc/&/exe|') --version | head -1";
     assert!(says(host, etcd).await?.contains(" 3.5."));
+    let elsewhere = crate::second().await?.kubeconfig().display().to_string();
 
     let started = Instant::now();
     site.set_version(KUBERNETES).await?;
@@ -62,10 +63,7 @@ async fn one_node_of_v0_6_0_keeps_its_pod() -> Result<()> {
         let metrics = http_get(management.manager().address(8080), "/metrics").await?;
         assert!(metrics.contains("byoh_machines_upgrading{phase=\"Upgrading\"} 1"), "{metrics}");
         let moving = management.byohctl(&["move", "--clusters", NAME, "--dry-run", "--to-kubeconfig"]);
-        let refused = [
-            moving.args([crate::second().await?.kubeconfig().display().to_string()]),
-            management.byohctl(&["in-place", "disable"]),
-        ];
+        let refused = [moving.args([&elsewhere]), management.byohctl(&["in-place", "disable"])];
         for command in refused {
             let output = command.await?;
             assert!(output.status.code() == Some(3) && output.stderr.contains("is being updated"), "{output:?}");
