@@ -14,7 +14,7 @@ tests![
     a_host_changes_nothing_but_its_report,
     a_token_stamps_what_no_host_can_claim,
     a_token_admits_so_many_hosts_whatever_becomes_of_its_status,
-    the_manager_can_neither_list_secrets_nor_touch_machines,
+    the_manager_has_only_its_documented_rights,
 ];
 
 const TRUSTED: &str = "trusted.byoh.infrastructure.cluster.x-k8s.io/role";
@@ -191,7 +191,7 @@ async fn a_token_admits_so_many_hosts_whatever_becomes_of_its_status() -> Result
     Ok(())
 }
 
-async fn the_manager_can_neither_list_secrets_nor_touch_machines() -> Result<()> {
+async fn the_manager_has_only_its_documented_rights() -> Result<()> {
     let management = crate::shared().await?;
     let user = "system:serviceaccount:byoh-system:byoh-controller-manager";
     let reviews = byoh_lab::api(&management.client(), "authorization.k8s.io/v1", "SubjectAccessReview", None);
@@ -205,8 +205,14 @@ async fn the_manager_can_neither_list_secrets_nor_touch_machines() -> Result<()>
         ("create", "", "pods", false),
         ("impersonate", "", "users", false),
         ("delete", ours, "byohosts", false),
-        ("patch", "cluster.x-k8s.io", "machines", false),
-        ("delete", "cluster.x-k8s.io", "machines", false),
+        ("patch", "cluster.x-k8s.io", "machines", true),
+        ("delete", "cluster.x-k8s.io", "machines", true),
+        ("create", "cluster.x-k8s.io", "machines", false),
+        ("deletecollection", "cluster.x-k8s.io", "machines", false),
+        ("patch", "cluster.x-k8s.io", "machinedeployments", false),
+        ("delete", "cluster.x-k8s.io", "clusters", false),
+        ("delete", "controlplane.cluster.x-k8s.io", "kubeadmcontrolplanes", false),
+        ("create", "runtime.cluster.x-k8s.io", "extensionconfigs", false),
         ("escalate", rbac, "roles", false),
         ("bind", rbac, "clusterroles", false),
         ("create", rbac, "clusterrolebindings", false),
