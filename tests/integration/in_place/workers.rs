@@ -22,10 +22,11 @@ async fn a_worker_is_replaced_only_after_that_was_announced() -> Result<()> {
     let (site, endpoint) = (Site::empty(crate::second().await?, "in-place").await?, new_endpoint()?.to_string());
     let management = site.management;
     create(&site, "", &[("CONTROL_PLANE_ENDPOINT_IP", &endpoint), ("UPGRADE_STRATEGY", "InPlace")]).await?;
-    let first = site.host(&[SKIP]).await?;
+    // Machines are waiting, so these hosts may never be seen Available.
+    let first = site.enroll(site.boot("host").await?, &[SKIP]).await?;
     site.until_phase(&first.name, "Provisioned").await?;
     play_workload_cluster(&site).await?;
-    let host = site.host(&[SKIP]).await?;
+    let host = site.enroll(site.boot("host").await?, &[SKIP]).await?;
     let machine = text(&only(&site, "Machine", WORKER).await?["metadata"]["name"]).to_owned();
     site.until_running(&machine).await?;
     let roll_out = async |spec: Value| {
