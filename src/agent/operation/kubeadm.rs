@@ -33,7 +33,7 @@ pub fn manifests() -> impl Iterator<Item = PathBuf> {
     components().map(manifest)
 }
 
-fn manifest(component: &str) -> PathBuf {
+pub fn manifest(component: &str) -> PathBuf {
     Path::new(STATIC_PODS).join(component).with_extension("yaml")
 }
 

@@ -1,5 +1,6 @@
 //! Carries out `spec.operation`, one step at a time. No operation resets the host, whatever fails.
 
+mod api_server;
 mod cluster;
 mod etcd;
 mod journal;

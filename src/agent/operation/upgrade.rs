@@ -12,6 +12,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
+    api_server,
     cluster::{self, Expectation},
     etcd,
     journal::UpgradeStep,
@@ -150,7 +151,11 @@ impl<'a> NodeUpgrade<'a> {
         (self.on_step)("kubeadm upgrade node");
         // Each run copies etcd again. The copies of a failed run stay until the next, for a person to use.
         node::prune_backups(self.claim_directory)?;
-        kubeadm::upgrade_node(self.runner, &self.installation.staged_kubeadm()?, parameters).await?;
+        let staged = self.installation.staged_kubeadm()?;
+        tokio::select! {
+            result = kubeadm::upgrade_node(self.runner, &staged, parameters) => result?,
+            never = api_server::restart_with_etcd() => match never {},
+        }
         node::prune_backups(self.claim_directory)
     }
 

@@ -75,6 +75,7 @@ async fn one_node_of_v0_6_0_keeps_its_pod() -> Result<()> {
 
     assert_eq!(says(host, "cat /srv/data/file; rm -r /srv/data").await?, "precious");
     assert!(says(host, etcd).await?.contains(" 3.6."));
+    assert_eq!(says(host, "journalctl -u byoh-hostagent | grep -c 'stopped the API server'").await?, "1");
     assert_eq!(says(host, "kubeadm version -o short; ls -A /etc/kubernetes/tmp").await?, format!("v{KUBERNETES}"));
     assert!(says(host, "containerd config dump").await?.contains("pause:3.10.1"));
     let snapshots =

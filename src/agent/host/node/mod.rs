@@ -25,6 +25,7 @@ pub use joined::{API_SERVER_POD, has_joined, kubelets_client, node_name};
 pub use kubeadm::{cri_socket_flag, prune_backups};
 pub use links::resolve as resolve_endpoint;
 pub use marker::Marker;
+pub use pods::stop_static_pod;
 pub use pre_claim::PreClaimState;
 pub use reboot::RebootRequired;
 

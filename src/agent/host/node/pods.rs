@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::KUBELET_DIR;
 use crate::agent::host::{StepFailure, disk, processes};
 
+const POD_LOGS: &str = "/var/log/pods";
 /// After each signal. A drain has given pods their own grace period, unless the whole cluster is being deleted.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -19,7 +20,7 @@ pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The UIDs of this kubelet's pods. A cluster nested in containers, such as kind, has others.
 pub(super) fn known() -> BTreeSet<String> {
     // The logs, named <namespace>_<pod>_<uid>, outlast a reset that was interrupted.
-    let directories = [Path::new(KUBELET_DIR).join("pods"), "/var/log/pods".into()];
+    let directories = [Path::new(KUBELET_DIR).join("pods"), POD_LOGS.into()];
     let paths = directories.iter().flat_map(|directory| disk::list(directory).unwrap_or_default());
     paths.filter_map(|path| Some(path.file_name()?.to_str()?.rsplit('_').next()?.to_owned())).collect()
 }
@@ -27,6 +28,23 @@ pub(super) fn known() -> BTreeSet<String> {
 /// A static pod's UID is a hash, and any other's a UUID.
 pub(super) fn is_static(uid: &str) -> bool {
     !uid.contains('-')
+}
+
+/// Ends the processes of one static pod. A running kubelet starts it again.
+pub async fn stop_static_pod(namespace: &str, name: &str) -> Result<(), StepFailure> {
+    let failed = |cause: String| StepFailure::new(format!("stopping pod {namespace}/{name}"), cause);
+    let logs = disk::list(POD_LOGS.as_ref()).map_err(|error| failed(error.to_string()))?;
+    let uids: Vec<_> = logs.iter().filter_map(|path| static_uid(path, namespace, name)).collect();
+    if running(&uids).is_empty() {
+        return Err(failed("it has no processes".into()));
+    }
+    stop(&uids).await
+}
+
+/// The UID in the name of a directory of logs, if they are this static pod's.
+fn static_uid(logs: &Path, namespace: &str, name: &str) -> Option<String> {
+    let uid = logs.file_name()?.to_str()?.strip_prefix(&format!("{namespace}_{name}_"))?;
+    is_static(uid).then(|| uid.to_owned())
 }
 
 pub(super) async fn stop(uids: &[String]) -> Result<(), StepFailure> {
@@ -71,6 +89,18 @@ fn pod_of(cgroups: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_other_pod_is_taken_for_a_static_pod() {
+        for (logs, uid) in [
+            ("/logs/kube-system_kube-apiserver-a_1a2b", Some("1a2b")),
+            ("/logs/kube-system_kube-apiserver-a_1a-2b", None),
+            ("/logs/kube-system_kube-apiserver-ab_1a2b", None),
+            ("/logs/tenant_kube-apiserver-a_1a2b", None),
+        ] {
+            assert_eq!(static_uid(logs.as_ref(), "kube-system", "kube-apiserver-a").as_deref(), uid, "{logs}");
+        }
+    }
 
     #[test]
     fn a_pod_is_found_under_either_cgroup_driver() {
