@@ -119,7 +119,7 @@ impl Daemon {
         fs::create_dir_all(log.parent().context("the log has no directory")?)?;
         let file = File::options().create(true).append(true).open(&log)?;
         // Most are written in Go, and the lab is short of CPU, not of memory.
-        command.env("GOGC", "200");
+        command.env("GOGC", "400");
         command.envs(std::env::var_os("GOMAXPROCS").map(|threads| ("GOMAXPROCS", threads)));
         let child =
             command.stdout(file.try_clone()?).stderr(file).spawn().with_context(|| format!("starting {name}"))?;
