@@ -47,6 +47,10 @@ get_etcd() {
     go_build "$2" "$1/etcd" "" go.etcd.io/etcd/server/v3
 }
 
+get_etcdutl() {
+    go_build "$2" "$1/etcdutl" "" go.etcd.io/etcd/etcdutl/v3
+}
+
 # Builds clusterctl and the three controllers, and lays their manifests out as a clusterctl repository.
 get_cluster_api() {
     local out=$1 module=$2 core=$3 version source provider name folder components

@@ -86,6 +86,7 @@ kubernetes_images() {
             ;;
         etcd:*)
             add .tools/etcd/etcd /usr/local/bin/etcd
+            add .tools/etcdutl/etcdutl /usr/local/bin/etcdutl
             image "$reference" "" "$base,$(layer)"
             ;;
         kube-proxy:*)
@@ -104,6 +105,10 @@ kubernetes_images() {
 add_from_root /usr/bin/curl
 add hack/images/kube-vip.sh /kube-vip
 image kube-vip:stand-in /kube-vip "$base,$(layer)"
+
+# Kubernetes' images of etcd 3.5 have no etcdutl.
+add .tools/old-etcdutl/etcdutl /usr/local/bin/etcdutl
+image etcdutl:3.5 "" "$base,$(layer)"
 
 for version; do kubernetes_images "$version"; done
 rmdir "$files"

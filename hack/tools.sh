@@ -124,7 +124,7 @@ made_of() {
 
 # provide_images NAME KUBERNETES_VERSION...
 provide_images() {
-    provide "$1" "$(cat hack/images.sh hack/images/* && made_of host-root etcd old-etcd coredns)" get_images "${@:2}"
+    provide "$1" "$(cat hack/images.sh hack/images/* && made_of host-root {,old-}etcd{,utl} coredns)" get_images "${@:2}"
 }
 
 # provide_mirror NAME CONTAINERD KUBERNETES_VERSION...
@@ -153,6 +153,8 @@ for group; do
         done
         provide etcd "$(pins hack/tools)" get_etcd hack/tools
         provide old-etcd "$(<hack/tools/old-etcd/go.mod)" get_etcd hack/tools/old-etcd
+        provide_module etcdutl get_etcdutl
+        provide old-etcdutl "$(<hack/tools/old-etcd/go.mod)" get_etcdutl hack/tools/old-etcd
         provide cluster-api "$(pins hack/tools)" get_cluster_api hack/tools /core
         provide_module containerd get_containerd
         provide_module runc get_runc
