@@ -105,6 +105,31 @@ spec:
                           Says that the endpoint is the address of the only control-plane host. The first
                           control-plane machine then takes no other host.
                         type: boolean
+                      etcdSnapshots:
+                        description: >-
+                          Where and how often each control-plane host saves a snapshot of etcd. The
+                          agents keep to it by themselves, also while the management cluster is out of reach.
+                        properties:
+                          directory:
+                            description: >-
+                              A directory that exists on the hosts, such as a mounted share. By default the
+                              snapshots are in the agent's state directory, and are removed when the host is
+                              released.
+                            pattern: ^/
+                            type: string
+                          interval:
+                            description: >-
+                              The time between two snapshots, such as 6h. Without it, only `byohctl etcd
+                              snapshot` takes any.
+                            pattern: ^([0-9]{1,6}[smhd])+$
+                            type: string
+                          retention:
+                            description: How many of its scheduled snapshots each host keeps. By default 5.
+                            format: int32
+                            maximum: 1000
+                            minimum: 1
+                            type: integer
+                        type: object
                       failureDomainLabel:
                         description: >-
                           The label of a host that names its failure domain. By default

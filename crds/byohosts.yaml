@@ -60,6 +60,10 @@ spec:
       name: Agent
       priority: 1
       type: string
+    - jsonPath: .status.boot.kernelVersion
+      name: Kernel
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -210,6 +214,31 @@ spec:
                 - machine
                 - cluster
                 type: object
+              etcdSnapshots:
+                description: >-
+                  The etcdSnapshots of the ByoCluster whose control plane the host is in. Written
+                  by the manager.
+                properties:
+                  directory:
+                    description: >-
+                      A directory that exists on the hosts, such as a mounted share. By default the
+                      snapshots are in the agent's state directory, and are removed when the host is
+                      released.
+                    pattern: ^/
+                    type: string
+                  interval:
+                    description: >-
+                      The time between two snapshots, such as 6h. Without it, only `byohctl etcd
+                      snapshot` takes any.
+                    pattern: ^([0-9]{1,6}[smhd])+$
+                    type: string
+                  retention:
+                    description: How many of its scheduled snapshots each host keeps. By default 5.
+                    format: int32
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                type: object
               identity:
                 description: >-
                   The key with which the host's agent authenticates. Written by the manager when
@@ -265,8 +294,8 @@ spec:
                 properties:
                   claimID:
                     description: >-
-                      The spec.claim.id whose node the manager is upgrading. The operation is removed
-                      with that claim.
+                      The spec.claim.id whose node it is for. The operation is removed with that
+                      claim.
                     type: string
                   id:
                     description: A random ID. The agent never carries out the same one twice.
@@ -299,21 +328,111 @@ spec:
                     required:
                     - kubernetesVersion
                     type: object
+                  reboot:
+                    description: >-
+                      Runs /etc/byoh/pre-reboot, if the host has it, and reboots the host. It drains
+                      nothing.
+                    properties:
+                      clearsRequirement:
+                        description: The operation fails if the host still needs a reboot afterwards.
+                        type: boolean
+                      hookTimeoutSeconds:
+                        description: How long that executable may run. By default for ever.
+                        format: int32
+                        minimum: 0
+                        type: integer
+                    type: object
                   requestedAt:
                     description: When it was requested.
                     format: date-time
                     type: string
+                  requestedBy:
+                    description: "What has asked for it, unless that is an upgrade in place: byohctl, or ByoMaintenance and a name."
+                    type: string
+                  restoreEtcd:
+                    description: One host's part in one step of `byohctl etcd restore`.
+                    properties:
+                      etcdutlImage:
+                        description: "For Unpack: an image with /usr/local/bin/etcdutl. By default the node's image of etcd."
+                        type: string
+                      memberAddresses:
+                        description: "For Join: the IP addresses of the host whose member has started."
+                        items:
+                          type: string
+                        type: array
+                      snapshot:
+                        description: "For Unpack: the snapshot's path."
+                        type: string
+                      step:
+                        description: >-
+                          Unpack makes a data directory from the snapshot, and disturbs nothing. Stop
+                          stops the control plane. Start starts it with that data, as etcd's only member. Join
+                          starts it with no data, as a new member.
+                        enum:
+                        - Unpack
+                        - Stop
+                        - Start
+                        - Join
+                        type: string
+                    required:
+                    - step
+                    type: object
                   retries:
                     description: How many requests for the same work have failed before this one.
                     format: int32
                     minimum: 0
                     type: integer
+                  snapshotEtcd:
+                    description: Saves a snapshot of the node's etcd member.
+                    properties:
+                      directory:
+                        description: As in the ByoCluster's etcdSnapshots.
+                        type: string
+                    type: object
                   type:
-                    description: Prepare or UpgradeNode. Its parameters are in the field of the same name.
+                    description: >-
+                      Its parameters, if it has any, are in the field of the same name.
+                      RenewCertificates renews those of a control plane. Purge removes what is left on a free host,
+                      and ends its agent.
                     enum:
                     - Prepare
                     - UpgradeNode
+                    - Reboot
+                    - UpgradeAgent
+                    - RenewCertificates
+                    - SnapshotEtcd
+                    - RestoreEtcd
+                    - Purge
                     type: string
+                  upgradeAgent:
+                    description: >-
+                      The new agent. A host goes back to its old one unless the new one reaches the
+                      management cluster.
+                    properties:
+                      sha256:
+                        additionalProperties:
+                          type: string
+                        description: The binary's SHA-256 for each architecture, such as amd64.
+                        type: object
+                      trialSeconds:
+                        description: How long the new agent has to reach the management cluster. By default 120.
+                        format: int32
+                        minimum: 1
+                        type: integer
+                      url:
+                        description: >-
+                          The binary's URL, or its path on the hosts. {arch} stands for the host's
+                          architecture.
+                        type: string
+                      version:
+                        description: >-
+                          Its version, such as v0.7.0. Hosts that have it are skipped, and a binary of
+                          another is refused.
+                        type: string
+                    required:
+                    - url
+                    - sha256
+                    type: object
                   upgradeNode:
                     description: Upgrades the host's node with kubeadm, changes its kubelet's flags, or both.
                     properties:
@@ -354,6 +473,43 @@ spec:
                 - id
                 - type
                 - requestedAt
+                type: object
+              query:
+                description: A question to the host's agent. Written by byohctl, which removes it again.
+                properties:
+                  etcdSnapshots:
+                    description: Asks for a list of the cluster's snapshots of etcd.
+                    properties:
+                      directory:
+                        description: A directory to look in, besides the agent's own.
+                        type: string
+                    type: object
+                  id:
+                    description: A random ID.
+                    pattern: ^[a-z0-9]{6,64}$
+                    type: string
+                  logs:
+                    description: Asks for the end of a log.
+                    properties:
+                      lines:
+                        description: How many lines at most.
+                        format: int32
+                        maximum: 20000
+                        minimum: 1
+                        type: integer
+                      unit:
+                        description: agent, kubelet, containerd or bootstrap.
+                        type: string
+                    required:
+                    - unit
+                    - lines
+                    type: object
+                  publicKey:
+                    description: The X25519 key to which the answer is encrypted, in base64.
+                    type: string
+                required:
+                - id
+                - publicKey
                 type: object
               uninstallationScript:
                 description: >-
@@ -441,7 +597,26 @@ spec:
                     - stage
                     type: object
                   declaredFeatures:
-                    description: "What the agent can do that v0.6.0's could not: ConfirmOldNode, ResetCommands, SkipInstallation."
+                    description: "What the agent can do that v0.6.0's could not: ConfirmOldNode, Queries, ResetCommands, SkipInstallation."
+                    items:
+                      type: string
+                    maxItems: 64
+                    type: array
+                  etcdSnapshots:
+                    description: How the host's scheduled snapshots of etcd are going.
+                    properties:
+                      failure:
+                        description: Why the last attempt failed, if it did.
+                        type: string
+                      lastSuccess:
+                        description: When the last one was saved.
+                        format: date-time
+                        type: string
+                    type: object
+                  forbiddenOperations:
+                    description: >-
+                      The types that the host's owner has ruled out, with the agent's
+                      --forbid-operations.
                     items:
                       type: string
                     maxItems: 64
@@ -627,6 +802,41 @@ spec:
               agentVersion:
                 description: The agent's version.
                 type: string
+              answer:
+                description: >-
+                  The agent's answer to spec.query. It is removed with the query, or after a
+                  minute.
+                properties:
+                  data:
+                    default: ""
+                    description: The answer, compressed and encrypted, in base64.
+                    type: string
+                  failure:
+                    default: ""
+                    description: Why there is none.
+                    type: string
+                  id:
+                    default: ""
+                    description: The query's ID.
+                    type: string
+                type: object
+              boot:
+                description: The host's running kernel.
+                properties:
+                  id:
+                    description: The kernel's boot ID, which is new after each boot.
+                    type: string
+                  kernelVersion:
+                    description: As `uname -r` gives it.
+                    type: string
+                  rebootRequired:
+                    description: Why the host needs a reboot. Absent if it needs none.
+                    type: string
+                  time:
+                    description: When the host booted, by its own clock.
+                    format: date-time
+                    type: string
+                type: object
               capacity:
                 description: The host's processors, memory and disk.
                 properties:
@@ -647,7 +857,7 @@ spec:
                 description: >-
                   Ready says what the host is waiting for, or what failed. Online, Cordoned and
                   PreflightPassed are independent of the phase. OperationSucceeded is about
-                  spec.operation.
+                  spec.operation, and EtcdSnapshotSucceeded about spec.etcdSnapshots.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -680,6 +890,79 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+              hardware:
+                description: >-
+                  What the host is made of, as sysfs shows it. What the firmware does not tell is
+                  left out.
+                properties:
+                  cpuModel:
+                    description: The name of the first processor.
+                    type: string
+                  disks:
+                    description: The fixed disks. Volumes that are attached over the network are left out.
+                    items:
+                      properties:
+                        kind:
+                          description: >-
+                            NVMe, SSD, HDD or Virtual. A RAID controller's volume is what the controller
+                            says it is.
+                          type: string
+                        model:
+                          description: Its model.
+                          type: string
+                        name:
+                          description: The kernel's name, such as nvme0n1.
+                          type: string
+                        serialNumber:
+                          description: Its serial number.
+                          type: string
+                        sizeBytes:
+                          description: Its size.
+                          format: int64
+                          type: integer
+                      type: object
+                    maxItems: 256
+                    type: array
+                  gpus:
+                    description: The GPUs of NVIDIA, AMD and Intel, integrated ones too.
+                    items:
+                      properties:
+                        address:
+                          description: Its PCI address.
+                          type: string
+                        pciID:
+                          description: "Its PCI vendor and device, as `lspci -nn` shows them: 10de:20b5."
+                          type: string
+                        vendor:
+                          description: NVIDIA, AMD or Intel.
+                          type: string
+                      type: object
+                    maxItems: 256
+                    type: array
+                  model:
+                    description: The system's product name.
+                    type: string
+                  nics:
+                    description: The network cards.
+                    items:
+                      properties:
+                        name:
+                          description: The interface's name.
+                          type: string
+                        speedMbps:
+                          description: The speed of its link, in Mbit/s, while it has one.
+                          format: int32
+                          type: integer
+                      type: object
+                    maxItems: 256
+                    type: array
+                  serialNumber:
+                    description: The system's serial number.
+                    type: string
+                  vendor:
+                    description: The system's manufacturer.
+                    type: string
+                type: object
               hostinfo:
                 description: The host's operating system and processor.
                 properties:
@@ -745,6 +1028,10 @@ spec:
                   - macAddr
                   type: object
                 type: array
+              nodeCertificatesExpireAt:
+                description: "On a control plane: when the first of the certificates that kubeadm has issued for it expires."
+                format: date-time
+                type: string
               phase:
                 description: "A summary of the host's state: Pending, Available, Provisioning, Provisioned, Failed, Releasing, Quarantined or Orphaned."
                 type: string

@@ -210,6 +210,9 @@ spec:
                   The minimum of each resource among the hosts that match the template, or its
                   minResources if none does.
                 properties:
+                  amd.com/gpu:
+                    description: GPUs of AMD.
+                    type: string
                   cpu:
                     description: Logical processors.
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
@@ -222,6 +225,9 @@ spec:
                     description: "Memory, as the kernel counts it: a little less than what is fitted."
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][+-]?[0-9]+)?$
                     x-kubernetes-int-or-string: true
+                  nvidia.com/gpu:
+                    description: GPUs of NVIDIA.
+                    type: string
                 type: object
               nodeInfo:
                 description: The node's platform.

@@ -7,5 +7,6 @@ resources:
   - byohosts.yaml
   - byomachines.yaml
   - byomachinetemplates.yaml
+  - byomaintenances.yaml
   - k8sinstallerconfigs.yaml
   - k8sinstallerconfigtemplates.yaml

@@ -10,6 +10,12 @@ groups:
         expr: max without (instance, pod) (byoh_machines_waiting)
       - record: byoh:machines_longest_wait_seconds:max
         expr: max without (instance, pod) (byoh_machines_longest_wait_seconds)
+      - record: byoh:maintenances:max
+        expr: max without (instance, pod) (byoh_maintenances)
+      - record: byoh:hosts_etcd_snapshot_failing:max
+        expr: max without (instance, pod) (byoh_hosts_etcd_snapshot_failing)
+      - record: byoh:node_certificate_expiry_timestamp_seconds:min
+        expr: min without (instance, pod) (byoh_node_certificate_expiry_timestamp_seconds)
 
       - alert: ByohNotReconciling
         # The second half is for one of several installations.
@@ -67,6 +73,30 @@ groups:
           severity: warning
         annotations:
           summary: A machine has not been Ready for {{ $value | humanizeDuration }}, and gives {{ $labels.reason }}.
+
+      - alert: ByohMaintenanceFailed
+        expr: last_over_time(byoh:maintenances:max{phase="Failed"}[5m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "ByoMaintenances that have stopped at a failure: {{ $value }}."
+
+      - alert: ByohEtcdSnapshotsFailing
+        expr: last_over_time(byoh:hosts_etcd_snapshot_failing:max[5m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Hosts that cannot save their snapshots of etcd: {{ $value }}."
+
+      - alert: ByohNodeCertificatesExpiring
+        expr: last_over_time(byoh:node_certificate_expiry_timestamp_seconds:min[5m]) - time() < 30 * 86400
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: The certificates of a control plane have less than 30 days left.
 
       - alert: ByohWebhookSlow
         expr: histogram_quantile(0.99, sum without (instance, pod) (rate(byoh_webhook_duration_seconds_bucket[5m]))) > 1

@@ -18,6 +18,8 @@ rules:
       - byomachines
       - byomachines/status
       - byomachinetemplates/status
+      - byomaintenances
+      - byomaintenances/status
       - k8sinstallerconfigs
       - k8sinstallerconfigs/status
     verbs: [patch]
@@ -32,7 +34,7 @@ rules:
   - apiGroups: [controlplane.cluster.x-k8s.io]
     resources: [kubeadmcontrolplanes]
     verbs: [get]
-  # Upgrades in place. Patch: start an update, and shield it from health checks. Delete: a surge Machine with no host.
+  # Patch: start an update in place, and shield a node from health checks. Delete: a surge Machine with no host.
   - apiGroups: [cluster.x-k8s.io]
     resources: [machines]
     verbs: [patch, delete]

@@ -90,6 +90,20 @@ webhooks:
         apiVersions: [v1beta1]
         operations: [CREATE, UPDATE]
         resources: [bootstrapkubeconfigs]
+  - name: vbyomaintenance.kb.io
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    sideEffects: None
+    clientConfig:
+      service:
+        name: byoh-webhook-service
+        namespace: byoh-system
+        path: /validate-infrastructure-cluster-x-k8s-io-v1beta1-byomaintenance
+    rules:
+      - apiGroups: [infrastructure.cluster.x-k8s.io]
+        apiVersions: [v1beta1]
+        operations: [CREATE, UPDATE]
+        resources: [byomaintenances]
   # This one fails open, so that clusters can be applied while the manager starts. Conditions name the same mistakes.
   - name: vspecs.kb.io
     admissionReviewVersions: [v1]

@@ -5,6 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use kube::Client;
 
 use crate::api::{
+    etcd::ScheduleStatus,
     host::{ByoHost, ClaimStatus, Problem},
     operation::OperationStatus,
 };
@@ -35,6 +36,7 @@ pub struct WorkerStatus {
     pub released: String,
     pub obstacle: Option<Problem>,
     pub operation: Option<OperationStatus>,
+    pub etcd_snapshots: Option<ScheduleStatus>,
     /// What the claim's endpoint resolved to. It is not reported, but keeps a virtual IP out of `status.network`.
     pub endpoint: Vec<IpAddr>,
 }

@@ -1,4 +1,4 @@
-//! `byoh-hostagent check`, `status` and `reset`, which need no management cluster.
+//! `byoh-hostagent check` and `reset`, which need no management cluster.
 
 use std::io::{IsTerminal, Write};
 
@@ -6,8 +6,7 @@ use anyhow::{anyhow, bail};
 
 use super::{
     channels::WorkerStatus,
-    credentials::{self, Credentials},
-    enroll, environment,
+    credentials, enroll, environment,
     flags::Flags,
     host::{Facts, node},
     journal::{Journal, without_advice},
@@ -19,7 +18,6 @@ use super::{
     steps::Steps,
 };
 use crate::api::{
-    VERSION,
     preflight::{self, MachineKind},
     text::printable,
 };
@@ -56,48 +54,6 @@ pub async fn check(flags: &Flags, machine_kind: MachineKind) -> anyhow::Result<(
         bail!("this host cannot be a {role}{version}; see above under {}", blocking.join(", "));
     }
     eprintln!("This host can be a {role}{version}.");
-    Ok(())
-}
-
-pub async fn status(flags: &Flags) -> anyhow::Result<()> {
-    let running = HostLock::holder().map_or("not running".into(), |pid| format!("running, process {pid}"));
-    let mut rows = vec![("Agent", format!("{VERSION}, {running}"))];
-    match Credentials::stored(&flags.state_dir).await {
-        Ok(Some(stored)) => rows.extend([
-            ("ByoHost", format!("{}/{}", stored.user.namespace, stored.user.host)),
-            ("Server", stored.server().into()),
-            ("Key", stored.user.fingerprint.clone()),
-            ("Certificate", format!("good until {}", stored.expires)),
-        ]),
-        Ok(None) => rows.push(("ByoHost", "not enrolled".into())),
-        Err(_) if credentials::takeover::is_due(&flags.state_dir) => {
-            rows.push(("ByoHost", "v0.5.0's, until this agent runs".into()))
-        }
-        Err(error) => rows.push(("ByoHost", format!("{error:#}"))),
-    }
-    rows.extend(credentials::handover::target(&flags.state_dir).map(|target| ("Handover", format!("to {target}"))));
-    rows.push(("Node", if node::is_node() { "yes" } else { "no" }.into()));
-    match Journal::open(&flags.state_dir).map(|journal| journal.entries().claim.clone()) {
-        Ok(Some(record)) => {
-            let holder = &record.holder;
-            rows.push((
-                "Claim",
-                format!("{}, of ByoMachine {} in cluster {}", holder.id, holder.byo_machine, holder.cluster),
-            ));
-            rows.push(("Stage", format!("{:?}", record.stage)));
-            rows.extend(
-                record
-                    .reported_failure()
-                    .map(|failure| ("Failure", format!("{}: {}", failure.reason, failure.message))),
-            );
-        }
-        Ok(None) => rows.push(("Claim", "none".into())),
-        Err(problem) => rows.push(("Claim", format!("unknown: {}", problem.message))),
-    }
-    let text: String =
-        rows.iter().map(|(name, value)| format!("{:<13}{}\n", format!("{name}:"), printable(value))).collect();
-    // A closed pipe is not an error.
-    let _ = std::io::stdout().write_all(text.as_bytes());
     Ok(())
 }
 

@@ -10,6 +10,7 @@ use crate::{
     api::{
         host::MAX_AGENT_LABELS,
         names,
+        operation::OperationType,
         preflight::{Check, Minor},
     },
     daemon::{ListenAddress, LogFlags, go_arguments, go_switches},
@@ -72,6 +73,10 @@ pub struct Flags {
     #[arg(long, global = true, value_name = "CHECKS", value_delimiter = ',', value_parser = check_name)]
     pub ignore_preflight: Vec<String>,
 
+    /// Operations that this host refuses, with commas between, such as UpgradeAgent or Reboot
+    #[arg(long, global = true, value_name = "TYPES", value_delimiter = ',', value_parser = operation_type)]
+    pub forbid_operations: Vec<OperationType>,
+
     /// Where the key and the journal are kept
     #[arg(long, global = true, default_value = "/var/lib/byoh", value_name = "DIR")]
     pub state_dir: PathBuf,
@@ -96,6 +101,10 @@ pub struct Flags {
     /// Ignored, as it was by v0.5.0
     #[arg(long, hide = true)]
     kubeconfig: Option<String>,
+
+    /// Start no step, and exit once the management cluster has been reached. The launcher tries a new agent with it
+    #[arg(long, hide = true)]
+    pub trial: bool,
 
     #[command(flatten)]
     pub log: LogFlags,
@@ -128,7 +137,11 @@ pub enum Action {
         control_plane: bool,
     },
     /// Show this host's identity and claim, from the agent's state directory
-    Status,
+    Status {
+        /// The format
+        #[arg(long, short, default_value = "text", value_name = "FORMAT")]
+        output: Format,
+    },
     /// Undo this host's claim and forget its management cluster, when that is gone for good
     #[command(after_help = "Stop the agent first:\n  systemctl stop byoh-hostagent && byoh-hostagent reset")]
     Reset {
@@ -139,6 +152,20 @@ pub enum Action {
         #[arg(long)]
         skip_uninstall: bool,
     },
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// The empty text forbids nothing, so that `enroll` can take the flag's earlier value away.
+fn operation_type(text: &str) -> Result<OperationType, String> {
+    let is_named = |it: &&OperationType| <&str>::from(*it).eq_ignore_ascii_case(&text.trim().replace(['-', '_'], ""));
+    let found = OperationType::KNOWN.iter().find(is_named).copied();
+    let found = found.or(text.trim().is_empty().then_some(OperationType::Unknown));
+    found.ok_or_else(|| format!("the operations are {}", OperationType::names(OperationType::KNOWN).join(", ")))
 }
 
 fn timeout_flag(text: &str) -> Result<Duration, &'static str> {
@@ -285,6 +312,10 @@ mod tests {
             ("--node-interface=", "ip link"),
             ("--ignore-preflight ports,all", "the checks are systemd, "),
             ("check --kubernetes-version latest", "such as v1.35.0"),
+            (
+                "--forbid-operations upgrade-agent,dance",
+                "'dance' for '--forbid-operations <TYPES>': the operations are",
+            ),
             ("--namespace Pool", "lower-case"),
             ("enroll --timeout 30", "with its unit"),
         ] {

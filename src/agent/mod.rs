@@ -13,26 +13,32 @@ mod flags;
 pub(crate) mod host;
 mod install;
 pub(crate) mod journal;
+mod launcher;
 mod legacy;
 mod lock;
 mod metrics;
 mod operation;
 pub(crate) mod plan;
 mod preflight;
+mod query;
 mod session;
+mod status;
 mod steps;
 mod worker;
 
 use std::{process::ExitCode, sync::Arc};
 
 use anyhow::{anyhow, ensure};
+use futures::{FutureExt, future};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use self::{
     channels::{HeartbeatResult, WatchedHost, WorkerStatus},
     credentials::{Enrollment, handover::Handovers},
     flags::{Action, Flags},
     journal::Journal,
+    launcher::Launcher,
     lock::HostLock,
     session::Session,
 };
@@ -51,34 +57,46 @@ pub fn main() -> ExitCode {
 async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "must run as root, since it sets up and resets this host; use sudo");
     flags.state_dir = std::path::absolute(&flags.state_dir)?;
+    let launcher = Launcher::new(&flags.state_dir);
+    let shutdown = if flags.action.is_none() { daemon::shutdown_signal()? } else { CancellationToken::new() };
+    if flags.action.is_none() && shutdown.run_until_cancelled(launcher.run_trial()).await.is_none() {
+        return Ok(());
+    }
+    // `enroll` may be how a new binary is installed.
+    if !matches!(flags.action, Some(Action::Enroll { .. })) {
+        launcher.hand_over();
+    }
     match flags.action {
         Some(Action::Enroll { timeout, force }) => enroll::run(&flags, timeout, force).await,
-        Some(Action::Status) => commands::status(&flags).await,
+        Some(Action::Status { output }) => status::run(&flags, output).await,
         Some(Action::Check { kubernetes_version: version, control_plane }) => {
             commands::check(&flags, MachineKind { version, control_plane }).await
         }
         Some(Action::Reset { yes, skip_uninstall }) => commands::reset(&flags, yes, skip_uninstall).await,
-        None => serve(Arc::new(flags)).await,
+        None => serve(Arc::new(flags), shutdown).await,
     }
 }
 
-async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
+async fn serve(flags: Arc<Flags>, shutdown: CancellationToken) -> anyhow::Result<()> {
     let _lock = HostLock::take()?;
     legacy::refuse_beside_go_agent(&flags.state_dir)?;
-    let shutdown = daemon::shutdown_signal()?;
     tracing::info!(version = crate::api::VERSION, "starting");
     tokio::spawn(metrics::serve(flags.metrics_address.clone()));
     let (watched, assigned) = watch::channel(None);
     let (progress, reported) = watch::channel(None);
     let (sole_agent, is_sole_agent) = watch::channel(false);
+    // An agent on trial can be ended at any moment, so its worker is told of nothing to do.
+    let assigned = if flags.trial { watch::channel(None).1 } else { assigned };
 
     // The worker has a thread of its own, so that a step which blocks is still reported.
-    let (work, stop) = (worker::run(flags.clone(), assigned, is_sole_agent, progress), shutdown.clone());
+    let (own_flags, stop) = (flags.clone(), shutdown.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let mut worker = tokio::task::spawn_blocking(move || runtime.block_on(stop.run_until_cancelled(work)));
+    let mut worker = tokio::task::spawn_blocking(move || {
+        runtime.block_on(stop.run_until_cancelled(worker::run(own_flags, assigned, is_sole_agent, progress)))
+    });
 
     let outcome = tokio::select! {
-        error = stay_connected(flags, &watched, &sole_agent, &reported) => Err(error),
+        outcome = stay_connected(flags, &watched, &sole_agent, &reported) => outcome,
         ended = &mut worker => return ended.map(drop).map_err(|error| anyhow!("internal error: {error}")),
     };
     // Stopping the worker ends the processes of its running step.
@@ -87,18 +105,14 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     outcome
 }
 
-/// Returns only when the agent has no credentials and cannot get any.
+/// Returns only when the agent has no credentials and cannot get any, or has passed its trial.
 async fn stay_connected(
     flags: Arc<Flags>,
     watched: &watch::Sender<Option<WatchedHost>>,
     sole_agent: &watch::Sender<bool>,
     progress: &watch::Receiver<Option<WorkerStatus>>,
-) -> anyhow::Error {
-    let (enrollment, credentials) =
-        match Enrollment::start(flags.clone(), Journal::may_have_claim(&flags.state_dir)).await {
-            Ok(started) => started,
-            Err(error) => return error,
-        };
+) -> anyhow::Result<()> {
+    let (enrollment, credentials) = Enrollment::start(flags.clone(), Journal::may_have_claim(&flags.state_dir)).await?;
     let (current, mut changes) = watch::channel(Arc::new(credentials));
     let sessions = async {
         loop {
@@ -118,7 +132,8 @@ async fn stay_connected(
                 handover: held.subscribe(),
             };
             tokio::select! {
-                () = session.run() => {}
+                () = session.run() => return Launcher::new(&flags.state_dir).confirm(),
+                () = query::answer_all(&flags, watched.subscribe()) => {}
                 moved = handovers.follow(watched.subscribe(), heartbeat.subscribe()) => {
                     current.send_replace(Arc::new(moved));
                 }
@@ -127,7 +142,8 @@ async fn stay_connected(
         }
     };
     tokio::select! {
-        error = enrollment.renew(&current) => error,
-        ((), ()) = async { tokio::join!(sessions, enrollment.follow_bootstrap_kubeconfig(&current)) } => anyhow!("the connection ended"),
+        error = enrollment.renew(&current) => Err(error),
+        confirmed = sessions => Ok(confirmed?),
+        never = enrollment.follow_bootstrap_kubeconfig(&current).then(|()| future::pending()) => never,
     }
 }

@@ -11,7 +11,7 @@ use super::{
     cloud_config::{Bootstrap, Changes, CloudConfig, render_go_placeholder},
     flags::{Flags, system_hostname},
     host::{
-        FileLedger, ProxyBypass, Runner, StepFailure,
+        FileLedger, ProxyBypass, Runner, StepFailure, Transcript,
         disk::write_private,
         node::{self, KUBELET_CONF, Marker, PreClaimState, RebootRequired, distribution::KUBEADM},
     },
@@ -229,9 +229,18 @@ impl Steps {
         if let Some(Err(error)) = self.record().map(|record| record.marker().write()) {
             tracing::warn!(%error, "cannot mark the node as this claim's");
         }
+        let transcript = Transcript::new(self.runner.state_dir());
+        if let Some(Record { holder, .. }) = self.record().filter(|_| !bootstrap.is_paused()) {
+            let now = jiff::Timestamp::now();
+            transcript.start_attempt(&format!(
+                "{now:.0}: bootstrap of Machine {} in cluster {}",
+                holder.machine, holder.cluster
+            ));
+        }
         match bootstrap.start(config, &self.runner, &FileLedger::new(&directory), &|step| self.at(step)).await {
             Ok(()) => self.provisioned(),
             Err(failure) => {
+                transcript.add_failure(&failure.to_string());
                 if bootstrap.kubeadm_succeeded() {
                     self.change(|record| record.reach(Stage::Finishing))?;
                 }

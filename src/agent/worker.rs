@@ -7,7 +7,7 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::Api;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     host::{Facts, NodeNetwork, ProxyBypass, node},
     journal::Record,
     metrics,
-    operation::{Next, Operations, Workplace},
+    operation::{self, Next, Operations, Schedule, Workplace},
     plan::{self, NodeState, Step},
     steps::Steps,
 };
@@ -27,7 +27,7 @@ use crate::{
         host::{ByoHost, Claim, ClaimStatus, HostSpec, Problem, Release, Stage},
         installer::{INSTALL_SCRIPT, PLAN, UNINSTALL_SCRIPT},
         names,
-        operation::{Operation, OperationStatus},
+        operation::{Operation, OperationPhase, OperationStatus, OperationType},
         preflight::Check,
         reason::Reason,
         version::KubernetesVersion,
@@ -41,11 +41,14 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// The host's Role may allow a Secret a moment after the ByoHost names it.
 const SECRET_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a purged host's agent tries to report that.
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Worker {
     flags: Arc<Flags>,
     steps: Steps,
     operations: Operations,
+    schedule: Schedule,
     watched: watch::Receiver<Option<WatchedHost>>,
     is_sole_agent: watch::Receiver<bool>,
     progress: watch::Sender<Option<WorkerStatus>>,
@@ -102,8 +105,8 @@ pub async fn run(
         let before = sender.borrow().clone().unwrap_or_default();
         publish(&sender, WorkerStatus { operation: Some(operation), ..before });
     };
-    let operations = Operations::new(&flags.state_dir, flags.download_path.as_ref(), Box::new(observer));
-    Worker { flags, steps, operations, watched, is_sole_agent, progress }.work().await;
+    let operations = Operations::new(flags.clone(), Box::new(observer));
+    Worker { flags, steps, operations, schedule: Schedule::default(), watched, is_sole_agent, progress }.work().await;
 }
 
 impl Worker {
@@ -132,10 +135,15 @@ impl Worker {
             if let Some(spec) = spec {
                 retry.start_over_if_new(spec.claim.as_ref());
             }
+            self.follow_schedule(watched.as_ref());
             let result = self.operations.result(spec);
             self.report(&step, node_state, claim.filter(|_| is_sole_agent), retry.obstacle.clone(), result);
+            if self.operations.purged_by.is_some() {
+                return self.retire().await;
+            }
             if matches!(step, Step::Wait | Step::Refuse(_))
-                && self.operate(watched.as_ref().filter(|_| is_sole_agent)).await
+                && !self.flags.trial
+                && (self.operate(watched.as_ref().filter(|_| is_sole_agent)).await || self.take_snapshot().await)
             {
                 continue;
             }
@@ -206,7 +214,36 @@ impl Worker {
         };
         let (released, endpoint) = (entries.released.clone(), endpoint_of(entries.claim.as_ref()));
         let operation = operation_result.or_else(|| self.progress.borrow().as_ref()?.operation.clone());
-        publish(&self.progress, WorkerStatus { carries, released, obstacle, operation, endpoint });
+        let etcd_snapshots = self.schedule.status();
+        publish(&self.progress, WorkerStatus { carries, released, obstacle, operation, etcd_snapshots, endpoint });
+    }
+
+    fn follow_schedule(&mut self, watched: Option<&WatchedHost>) {
+        let carried = self.steps.journal.entries().claim.as_ref().map(|record| &record.holder.id);
+        let host = watched.map(|watched| &*watched.host).filter(|host| host.holder().map(|it| &it.id) == carried);
+        let is_allowed = !self.flags.forbid_operations.contains(&OperationType::SnapshotEtcd);
+        self.schedule.follow(self.steps.node_directory().filter(|_| is_allowed), host);
+    }
+
+    /// Takes a scheduled snapshot of etcd, unless other work comes in. Returns whether one was due.
+    async fn take_snapshot(&mut self) -> bool {
+        tokio::select! {
+            biased;
+            was_due = self.schedule.run() => was_due,
+            () = overtaken(self.watched.clone(), None) => true,
+        }
+    }
+
+    /// Stops the agent of a purged host, once the ByoHost shows that or is gone.
+    async fn retire(mut self) {
+        let id = self.operations.purged_by.clone();
+        let is_seen = |host: &ByoHost| {
+            host.operation_answer()
+                .is_some_and(|it| Some(&it.id) == id.as_ref() && it.phase == OperationPhase::Succeeded)
+        };
+        let seen = self.watched.wait_for(|now| now.as_ref().is_none_or(|now| is_seen(&now.host)));
+        let _ = timeout(LAST_REPORT_TIMEOUT, seen).await;
+        operation::stop_agent().await;
     }
 
     /// Runs the next step of an operation. Returns whether there was one.
@@ -216,15 +253,11 @@ impl Worker {
         if next == Next::Wait {
             return false;
         }
-        let (mut changes, is_interruptible) = (self.watched.clone(), self.operations.is_interruptible());
-        let seen = changes.borrow().clone();
-        let is_overtaken = |now: &Option<WatchedHost>| {
-            let before = watched.or(seen.as_ref()).map(|before| request_of(&before.host.spec));
-            now.as_ref().is_some_and(|now| Some(request_of(&now.host.spec)) != before)
-        };
+        let is_interruptible = self.operations.is_interruptible(&next);
+        let overtaken = overtaken(self.watched.clone(), watched.cloned());
         tokio::select! {
             () = self.perform_operation(next, watched) => {}
-            Ok(_) = changes.wait_for(is_overtaken), if is_interruptible => {}
+            () = overtaken, if is_interruptible => {}
         }
         true
     }
@@ -239,8 +272,10 @@ impl Worker {
             (Next::Wait, _) | (Next::Start(_), None) => {}
             (Next::Fail { id, cause }, _) => self.operations.fail(&id, cause),
             (Next::Resume, _) => self.operations.resume(at).await,
+            (Next::Reboot(id), _) => self.operations.reboot(id, at.runner).await,
+            (Next::ConfirmReboot(reboot), _) => self.operations.confirm_reboot(&reboot).await,
             (Next::Start(operation), Some(watched)) => match plan_of(operation, watched).await {
-                Ok(plan) => self.operations.start(operation, in_spec, plan.as_ref(), at).await,
+                Ok(plan) => self.operations.start(operation, &watched.host, plan.as_ref(), at).await,
                 Err(cause) => self.operations.fail(&operation.id, &cause),
             },
         }
@@ -356,6 +391,17 @@ async fn superseded(mut watched_hosts: watch::Receiver<Option<WatchedHost>>, bef
         _ => false,
     };
     if watched_hosts.wait_for(overtaken).await.is_err() {
+        std::future::pending().await
+    }
+}
+
+/// Ends when another operation or claim is asked for than in `before`, or than now.
+async fn overtaken(mut watched_hosts: watch::Receiver<Option<WatchedHost>>, before: Option<WatchedHost>) {
+    let before = before.or_else(|| watched_hosts.borrow().clone());
+    let request = before.as_ref().map(|before| request_of(&before.host.spec));
+    let is_other =
+        |now: &Option<WatchedHost>| now.as_ref().is_some_and(|now| Some(request_of(&now.host.spec)) != request);
+    if watched_hosts.wait_for(is_other).await.is_err() {
         std::future::pending().await
     }
 }

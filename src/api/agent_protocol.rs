@@ -149,5 +149,6 @@ impl AgentProtocol for Current {
         legacy::set_agent_label(host, false);
         host_metadata::mirror_claim(host, host.spec.claim.clone().as_ref());
         host_metadata::copy_agent_labels(host);
+        host_metadata::derive_hardware_labels(host);
     }
 }

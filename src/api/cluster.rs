@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Initialization,
     condition::{Condition, impl_conditions},
+    etcd::SnapshotPolicy,
     kind::{TemplateSpec, kind},
     names,
     selector::{LABEL_KEY, LABEL_VALUE},
@@ -78,6 +79,8 @@ pub struct ClusterSpec {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(range(min = 0))]
     pub replacement_notice_seconds: Option<i32>,
+    #[serde(skip_serializing_if = "unset")]
+    pub etcd_snapshots: Option<SnapshotPolicy>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -15,6 +15,7 @@ pub const PREFLIGHT_PASSED: &str = "PreflightPassed";
 pub const HOST_READY: &str = "BYOHostReady";
 pub const MATCHES_TEMPLATE: &str = "MatchesTemplate";
 pub const OPERATION_SUCCEEDED: &str = "OperationSucceeded";
+pub const ETCD_SNAPSHOT_SUCCEEDED: &str = "EtcdSnapshotSucceeded";
 pub const NODE_UP_TO_DATE: &str = "NodeUpToDate";
 pub const NODE_BOOTSTRAPPED: &str = "K8sNodeBootstrapSucceeded";
 pub const COMPONENTS_INSTALLED: &str = "K8sComponentsInstallationSucceeded";

@@ -10,12 +10,15 @@ use serde::{Deserialize, Serialize};
 use super::{
     Object, Reference,
     condition::{Condition, impl_conditions},
+    etcd::{ScheduleStatus, SnapshotPolicy},
+    hardware::{Boot, Hardware},
     kind::kind,
     machine::CommandFailurePolicy,
     names,
     operation::{Operation, OperationStatus},
     preflight::PreflightFacts,
     quantity::Resources,
+    query::{Answer, Query},
     reason::Reason,
     unset,
 };
@@ -39,6 +42,11 @@ pub struct HostSpec {
     /// What the agent is to do besides the claim. Written by the manager, or by byohctl.
     #[serde(skip_serializing_if = "unset")]
     pub operation: Option<Operation>,
+    #[serde(skip_serializing_if = "unset")]
+    pub query: Option<Query>,
+    /// The etcdSnapshots of the ByoCluster whose control plane the host is in. Written by the manager.
+    #[serde(skip_serializing_if = "unset")]
+    pub etcd_snapshots: Option<SnapshotPolicy>,
     /// Cordons the host: no new machine claims it. A machine that holds it keeps it.
     #[serde(skip_serializing_if = "unset")]
     pub unschedulable: bool,
@@ -172,12 +180,14 @@ pub struct HostStatus {
     #[schemars(with = "String")]
     pub phase: Option<Phase>,
     /// Ready says what the host is waiting for, or what failed. Online, Cordoned and PreflightPassed are independent
-    /// of the phase. OperationSucceeded is about spec.operation.
+    /// of the phase. OperationSucceeded is about spec.operation, and EtcdSnapshotSucceeded about spec.etcdSnapshots.
     #[serde(skip_serializing_if = "unset")]
     pub conditions: Vec<Condition>,
     /// The ByoMachine that holds the host, derived from spec.claim.
     #[serde(skip_serializing_if = "unset")]
     pub machine_ref: Option<Reference>,
+    #[serde(skip_serializing_if = "unset")]
+    pub answer: Option<Answer>,
     #[serde(flatten, deserialize_with = "report_or_none")]
     pub report: Report,
 }
@@ -229,6 +239,14 @@ pub struct Report {
     /// The host's processors, memory and disk.
     #[serde(skip_serializing_if = "unset")]
     pub capacity: Resources,
+    #[serde(skip_serializing_if = "unset")]
+    pub hardware: Hardware,
+    #[serde(skip_serializing_if = "unset")]
+    pub boot: Boot,
+    /// On a control plane: when the first of the certificates that kubeadm has issued for it expires.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub node_certificates_expire_at: Option<jiff::Timestamp>,
     /// The agent's version.
     #[serde(skip_serializing_if = "unset")]
     pub agent_version: String,
@@ -297,7 +315,7 @@ pub struct AgentState {
     /// A digest of the host's boot ID and MAC addresses. Two hosts that share a key overwrite each other's.
     #[serde(skip_serializing_if = "unset")]
     pub instance: String,
-    /// What the agent can do that v0.6.0's could not: ConfirmOldNode, ResetCommands, SkipInstallation.
+    /// What the agent can do that v0.6.0's could not: ConfirmOldNode, Queries, ResetCommands, SkipInstallation.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 64))]
     pub declared_features: Vec<String>,
@@ -305,6 +323,12 @@ pub struct AgentState {
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 64))]
     pub supported_operations: Vec<String>,
+    /// The types that the host's owner has ruled out, with the agent's --forbid-operations.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = 64))]
+    pub forbidden_operations: Vec<String>,
+    #[serde(skip_serializing_if = "unset")]
+    pub etcd_snapshots: Option<ScheduleStatus>,
     /// The progress of spec.operation, or else of the last operation.
     #[serde(skip_serializing_if = "unset")]
     pub operation: Option<OperationStatus>,
@@ -323,6 +347,7 @@ pub struct AgentState {
 #[derive(Clone, Copy, Debug, PartialEq, strum::VariantArray, strum::IntoStaticStr)]
 pub enum Feature {
     ConfirmOldNode,
+    Queries,
     ResetCommands,
     SkipInstallation,
 }
@@ -419,6 +444,16 @@ impl ByoHost {
     pub fn agent(&self) -> Option<&AgentState> {
         // v0.5.0's agent never writes status.agent, so on its host that would be forged.
         self.status.report.agent.as_ref().filter(|_| self.spec.identity.as_ref().is_none_or(|it| !it.legacy))
+    }
+
+    /// The holder of `spec.claim`.
+    pub fn holder(&self) -> Option<&Holder> {
+        self.spec.claim.as_ref().map(|claim| &claim.holder)
+    }
+
+    /// Empty unless it is cordoned, and someone has said why.
+    pub fn cordon_reason(&self) -> &str {
+        self.annotation(names::CORDON_REASON).filter(|_| self.spec.unschedulable).unwrap_or_default()
     }
 
     pub fn declares(&self, feature: Feature) -> bool {

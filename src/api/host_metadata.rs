@@ -31,6 +31,15 @@ pub(super) fn mirror_claim(host: &mut ByoHost, claim: Option<&Claim>) {
     set(annotations, names::UNREGISTERING, claim.and_then(|claim| claim.release.as_ref()).map(|_| String::new()));
 }
 
+pub(super) fn derive_hardware_labels(host: &mut ByoHost) {
+    // After a move the report is missing, which does not mean that the hardware is.
+    if host.agent().is_some() && !host.has_paused_annotation() {
+        for (key, has) in host.status.report.hardware.labels() {
+            set(&mut host.metadata.labels, &key, has.then(|| "true".into()));
+        }
+    }
+}
+
 /// A label is the agent's while it has the value that was last copied. Any other is an operator's, and stays.
 pub(super) fn copy_agent_labels(host: &mut ByoHost) {
     if host.has_paused_annotation() {

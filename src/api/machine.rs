@@ -182,10 +182,23 @@ pub struct Address {
 pub struct MachineTemplateStatus {
     /// The minimum of each resource among the hosts that match the template, or its minResources if none does.
     #[serde(skip_serializing_if = "unset")]
-    pub capacity: Resources,
+    pub capacity: NodeCapacity,
     /// The node's platform.
     #[serde(skip_serializing_if = "unset")]
     pub node_info: NodeInfo,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NodeCapacity {
+    #[serde(flatten)]
+    pub resources: Resources,
+    /// GPUs of NVIDIA.
+    #[serde(rename = "nvidia.com/gpu", skip_serializing_if = "unset")]
+    pub nvidia_gpus: String,
+    /// GPUs of AMD.
+    #[serde(rename = "amd.com/gpu", skip_serializing_if = "unset")]
+    pub amd_gpus: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,4 +1,4 @@
-//! The eight kinds, their names and their pure rules, and the fields we read of Cluster API's kinds. No I/O.
+//! Our kinds, their names and their pure rules, and the fields we read of Cluster API's kinds. No I/O.
 
 pub mod agent_protocol;
 pub mod bootstrap_kubeconfig;
@@ -6,6 +6,9 @@ pub mod cluster;
 pub mod cluster_network;
 pub mod condition;
 pub mod core;
+pub mod etcd;
+pub mod hardware;
+pub mod history;
 pub mod host;
 mod host_metadata;
 pub mod host_state;
@@ -14,11 +17,13 @@ pub mod installer;
 mod kind;
 pub mod legacy;
 pub mod machine;
+pub mod maintenance;
 pub mod moving;
 pub mod names;
 pub mod operation;
 pub mod preflight;
 pub mod quantity;
+pub mod query;
 pub mod quorum;
 pub mod reason;
 pub mod selector;

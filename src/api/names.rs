@@ -43,8 +43,19 @@ pub const HOST_LABELS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-labels"
 /// On a ByoMachine during an upgrade in place: the version and settings that its node has, as JSON.
 pub const NODE_CONFIG: &str = "byoh.infrastructure.cluster.x-k8s.io/node-config";
 /// On a Machine whose node the manager is disrupting, and on the Node if the manager has cordoned it. Also the value
-/// of a skip-remediation annotation that the manager has set.
+/// of a skip-remediation annotation that the manager has set. On a Machine it is empty for an upgrade, and otherwise
+/// names the ByoMaintenance.
 pub const DISRUPTED: &str = "byoh.infrastructure.cluster.x-k8s.io/disrupted";
+/// On a ByoHost: the lock of the ByoMaintenance that is at work on it, as JSON.
+pub const MAINTENANCE: &str = "byoh.infrastructure.cluster.x-k8s.io/maintenance";
+/// On a ByoMaintenance: which hosts are done, as JSON.
+pub const PROGRESS: &str = "byoh.infrastructure.cluster.x-k8s.io/progress";
+/// On a ByoHost: what its history has recorded so far, as JSON.
+pub const HISTORY: &str = "byoh.infrastructure.cluster.x-k8s.io/history";
+/// On a ByoHost: why it is cordoned.
+pub const CORDON_REASON: &str = "byoh.infrastructure.cluster.x-k8s.io/cordon-reason";
+/// On a Cluster that `byohctl etcd restore` has paused.
+pub const RESTORING_ETCD: &str = "byoh.infrastructure.cluster.x-k8s.io/restoring-etcd";
 /// The ExtensionConfig that registers the hooks for upgrades in place.
 pub const EXTENSION_CONFIG: &str = "byoh";
 /// Marks the Role, RoleBinding and Lease that are derived from a host.

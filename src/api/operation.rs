@@ -1,6 +1,8 @@
 //! Host operations: all that is asked of a host besides its claim. The request is in the ByoHost's `spec.operation`,
 //! and the agent answers in `status.agent.operation`.
 
+use std::{collections::BTreeMap, time::Duration};
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
@@ -8,10 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     condition::{Conditions, OPERATION_SUCCEEDED},
+    etcd::{RestoreEtcd, SnapshotEtcd},
     host::{ByoHost, random_id},
     reason::Reason,
     unset,
 };
+
+const DEFAULT_TRIAL: Duration = Duration::from_secs(120);
 
 /// Something that the host's agent is to do once.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -20,13 +25,17 @@ pub struct Operation {
     /// A random ID. The agent never carries out the same one twice.
     #[schemars(regex(pattern = r"^[a-z0-9]{6,64}$"))]
     pub id: String,
-    /// Prepare or UpgradeNode. Its parameters are in the field of the same name.
-    #[schemars(with = "String", extend("enum" = ["Prepare", "UpgradeNode"]))]
+    /// Its parameters, if it has any, are in the field of the same name. RenewCertificates renews those of a control
+    /// plane. Purge removes what is left on a free host, and ends its agent.
+    #[schemars(with = "String", extend("enum" = OperationType::names(OperationType::KNOWN)))]
     pub r#type: OperationType,
     /// When it was requested.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub requested_at: Time,
-    /// The spec.claim.id whose node the manager is upgrading. The operation is removed with that claim.
+    /// What has asked for it, unless that is an upgrade in place: byohctl, or ByoMaintenance and a name.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub requested_by: String,
+    /// The spec.claim.id whose node it is for. The operation is removed with that claim.
     #[serde(rename = "claimID", default, skip_serializing_if = "unset")]
     pub claim_id: String,
     /// How many requests for the same work have failed before this one.
@@ -40,21 +49,98 @@ pub struct Operation {
     pub prepare: Option<Prepare>,
     #[serde(default, skip_serializing_if = "unset")]
     pub upgrade_node: Option<UpgradeNode>,
+    #[serde(default, skip_serializing_if = "unset")]
+    pub reboot: Option<Reboot>,
+    #[serde(default, skip_serializing_if = "unset")]
+    pub upgrade_agent: Option<UpgradeAgent>,
+    #[serde(default, skip_serializing_if = "unset")]
+    pub snapshot_etcd: Option<SnapshotEtcd>,
+    #[serde(default, skip_serializing_if = "unset")]
+    pub restore_etcd: Option<RestoreEtcd>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 pub enum OperationType {
     Prepare,
     UpgradeNode,
+    Reboot,
+    UpgradeAgent,
+    RenewCertificates,
+    SnapshotEtcd,
+    RestoreEtcd,
+    Purge,
     /// One that a later release has added.
     #[serde(other)]
     Unknown,
 }
 
 impl OperationType {
-    /// For `status.agent.supportedOperations`.
-    pub fn supported() -> Vec<String> {
-        [Self::Prepare, Self::UpgradeNode].map(|r#type| <&str>::from(r#type).into()).into()
+    pub const KNOWN: &[Self] = &[
+        Self::Prepare,
+        Self::UpgradeNode,
+        Self::Reboot,
+        Self::UpgradeAgent,
+        Self::RenewCertificates,
+        Self::SnapshotEtcd,
+        Self::RestoreEtcd,
+        Self::Purge,
+    ];
+
+    pub fn names<'a>(types: impl IntoIterator<Item = &'a Self>) -> Vec<String> {
+        types.into_iter().map(|r#type| <&str>::from(r#type).into()).collect()
+    }
+}
+
+/// Runs /etc/byoh/pre-reboot, if the host has it, and reboots the host. It drains nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Reboot {
+    /// How long that executable may run. By default for ever.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(range(min = 0))]
+    pub hook_timeout_seconds: i32,
+    /// The operation fails if the host still needs a reboot afterwards.
+    #[serde(skip_serializing_if = "unset")]
+    pub clears_requirement: bool,
+}
+
+/// The new agent. A host goes back to its old one unless the new one reaches the management cluster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UpgradeAgent {
+    /// The binary's URL, or its path on the hosts. {arch} stands for the host's architecture.
+    pub url: String,
+    /// The binary's SHA-256 for each architecture, such as amd64.
+    pub sha256: BTreeMap<String, String>,
+    /// Its version, such as v0.7.0. Hosts that have it are skipped, and a binary of another is refused.
+    #[serde(default, skip_serializing_if = "unset")]
+    pub version: String,
+    /// How long the new agent has to reach the management cluster. By default 120.
+    #[serde(default, skip_serializing_if = "unset")]
+    #[schemars(range(min = 1))]
+    pub trial_seconds: Option<i32>,
+}
+
+impl UpgradeAgent {
+    /// `Err` starts with the name of the field that is wrong.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let is_web = ["http://", "https://"].iter().any(|scheme| self.url.starts_with(scheme));
+        let is_digest = |text: &String| text.len() == 64 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
+        if !(is_web || self.url.starts_with('/')) || self.url.contains(['@', '?']) {
+            Err("url must be an http:// or https:// URL with no login and no query, or an absolute path")
+        } else if self.sha256.is_empty() || !self.sha256.values().all(is_digest) {
+            Err("sha256 must have 64 hexadecimal digits for each architecture, as `sha256sum` prints them")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn is_version(&self, version: &str) -> bool {
+        !self.version.is_empty() && self.version.trim_start_matches('v') == version.trim_start_matches('v')
+    }
+
+    pub fn trial(&self) -> Duration {
+        self.trial_seconds.map_or(DEFAULT_TRIAL, |seconds| Duration::from_secs(seconds.unsigned_abs().into()))
     }
 }
 
@@ -146,17 +232,27 @@ impl Operation {
         Self { upgrade_node: Some(upgrade_node), ..Self::new(OperationType::UpgradeNode, now) }
     }
 
-    fn new(r#type: OperationType, now: Timestamp) -> Self {
+    pub fn new(r#type: OperationType, now: Timestamp) -> Self {
         Self {
             id: random_id(),
             r#type,
             requested_at: Time(now),
+            requested_by: String::new(),
             claim_id: String::new(),
             retries: 0,
             plan_secret: String::new(),
             prepare: None,
             upgrade_node: None,
+            reboot: None,
+            upgrade_agent: None,
+            snapshot_etcd: None,
+            restore_etcd: None,
         }
+    }
+
+    /// Whether the manager has requested it for an upgrade in place.
+    pub fn is_of_upgrade(&self) -> bool {
+        !self.claim_id.is_empty() && self.requested_by.is_empty()
     }
 
     /// The Kubernetes version whose files it needs, if any.
@@ -164,7 +260,7 @@ impl Operation {
         let version = match self.r#type {
             OperationType::Prepare => &self.prepare.as_ref()?.kubernetes_version,
             OperationType::UpgradeNode => &self.upgrade_node.as_ref()?.kubernetes_version,
-            OperationType::Unknown => return None,
+            _ => return None,
         };
         Some(version.as_str()).filter(|version| !version.is_empty())
     }
@@ -176,10 +272,26 @@ impl ByoHost {
         let name = <&str>::from(r#type);
         if !self.has_reported() {
             Err("its agent has not reported yet".into())
+        } else if self.agent().is_some_and(|agent| agent.forbidden_operations.iter().any(|it| it == name)) {
+            Err(format!("its owner has forbidden the operation {name}, with the agent's --forbid-operations"))
         } else if self.agent().is_some_and(|agent| agent.supported_operations.iter().any(|it| it == name)) {
             Ok(())
         } else {
             Err(format!("its agent does not support the operation {name}. Upgrade the agent"))
+        }
+    }
+
+    /// What has the host's one operation for now, if anything has, in words that follow "the host is busy with".
+    pub fn busy_with(&self) -> Option<String> {
+        let is_running = self.operation_status().is_some_and(|status| status.phase == OperationPhase::Running);
+        match (self.maintenance_lock(), &self.spec.operation) {
+            (Some(lock), _) => Some(format!("ByoMaintenance {}", lock.maintenance)),
+            // Its result decides that upgrade's next step.
+            (None, Some(operation)) if operation.is_of_upgrade() => Some("an upgrade in place".into()),
+            (None, Some(operation)) if is_running && self.check_operation(operation.r#type).is_ok() => {
+                Some(format!("the operation {}", <&str>::from(operation.r#type)))
+            }
+            (None, _) => None,
         }
     }
 

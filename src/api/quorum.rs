@@ -1,7 +1,7 @@
 //! Whether a cluster's control plane survives the loss of some Machines, for good or for a while. The manager and
 //! `byohctl` go by the same rules.
 
-use super::{Object, condition::ConditionStatus, core::Machine};
+use super::{Object, condition::ConditionStatus, core::Machine, names};
 
 /// The Machine conditions that show a member's health. Each can be outdated, so all that are reported must be True.
 /// etcd may be on these hosts even if no controller reports on it, and v1beta1 has no NodeReady.
@@ -24,6 +24,22 @@ pub fn unhealthy_members<'a>(control_plane: &[&'a Machine], silent: &[&str]) -> 
     let members: Vec<_> = control_plane.iter().copied().filter(|it| !it.spec.provider_id.is_empty()).collect();
     let is_healthy = health(&members, silent);
     members.into_iter().filter(|member| !is_healthy(member)).map(Object::name).collect()
+}
+
+/// Why the member `name` must not be taken out of service for a while now, if it must not. A control plane of one has
+/// no quorum to spare, and may be: it could never be maintained otherwise.
+pub fn outage_risk(control_plane: &[&Machine], name: &str, silent: &[&str]) -> Option<String> {
+    let others = || control_plane.iter().filter(|it| it.name() != name && !it.spec.provider_id.is_empty());
+    let runs_etcd = |it: &&Machine| it.status.conditions.iter().any(|it| it.r#type == HEALTH_CONDITIONS[0]);
+    if let Some(busy) = others().find(|it| it.is_updating() || it.annotation(names::DISRUPTED).is_some()) {
+        Some(format!("Control-plane Machine {} is out of service", busy.name()))
+    } else if let Some(other) = unhealthy_members(control_plane, silent).into_iter().find(|it| *it != name) {
+        Some(format!("Control-plane Machine {other} is not healthy"))
+    } else if others().count() == 1 && others().any(runs_etcd) {
+        Some("An etcd of two members has no quorum to spare. Scale the control plane to 3, or to 1".into())
+    } else {
+        None
+    }
 }
 
 /// What deleting the Machines named in `leaving` would cost, given all control-plane Machines of their cluster.
@@ -74,7 +90,7 @@ mod tests {
     use crate::ctl::test_fixtures::*;
 
     /// A letter for each Machine: healthy, unhealthy, silent, being deleted, or waiting for a host. Capitals are to go.
-    fn judge(letters: &str, sign: &str) -> String {
+    fn machines(letters: &str, sign: &str) -> Vec<Machine> {
         let make = |(number, letter): (usize, char)| {
             let letter = letter.to_ascii_lowercase();
             let status = if matches!(letter, 'h' | 'd' | 's') { "True" } else { "Unknown" };
@@ -87,7 +103,33 @@ mod tests {
             });
             machine(&number.to_string(), object)
         };
-        let machines: Vec<_> = letters.chars().enumerate().map(make).collect();
+        letters.chars().enumerate().map(make).collect()
+    }
+
+    #[test]
+    fn a_member_goes_out_of_service_only_while_the_others_make_a_healthy_quorum() {
+        for (letters, expected) in [
+            ("h", "None"),
+            ("hw", "None"),
+            ("hhh", "None"),
+            ("uhh", "None"),
+            ("hh", "two members"),
+            ("hhu", "machine-2 is not healthy"),
+            ("hdh", "machine-1 is not healthy"),
+        ] {
+            let machines = machines(letters, "NodeReady");
+            let risk = format!("{:?}", outage_risk(&Vec::from_iter(&machines), "machine-0", &[]));
+            assert!(risk.contains(expected), "{letters}: {risk}");
+        }
+        let mut machines = machines("hhh", "NodeReady");
+        assert!(outage_risk(&Vec::from_iter(&machines), "machine-0", &["machine-1"]).is_some());
+        machines[0].metadata.annotations = Some([(names::DISRUPTED.into(), "job".into())].into());
+        let risks = ["machine-0", "machine-1"].map(|name| outage_risk(&Vec::from_iter(&machines), name, &[]));
+        assert_eq!(risks, [None, Some("Control-plane Machine machine-0 is out of service".into())]);
+    }
+
+    fn judge(letters: &str, sign: &str) -> String {
+        let machines = machines(letters, sign);
         let with = |wanted: fn(char) -> bool| -> Vec<_> {
             machines
                 .iter()

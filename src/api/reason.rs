@@ -32,7 +32,7 @@ reasons! {
         Available, Provisioned, TokenIssued, Paused, NotPaused, Cordoned, NotCordoned, HeartbeatReceived,
         PreflightPassed, PreflightWarnings, NoHeartbeatExpected,
         OperationSucceeded,
-        Upgraded,
+        Upgraded, MaintenanceDone, SnapshotSaved,
     ],
     "Info": [
         WaitingForAgent,
@@ -65,6 +65,10 @@ reasons! {
         UpgradingNode,
         UpgradeAbandoned,
         SurgeMachineHeld,
+        OperationRunning,
+        MaintenanceRunning,
+        MaintenanceWaiting,
+        WaitingForSnapshot,
     ],
     "Warning": [
         AgentOffline,
@@ -107,6 +111,8 @@ reasons! {
         NodeHasOtherProviderID,
         OperationFailed,
         UpgradeFailed,
+        MaintenanceFailed,
+        SnapshotFailed,
     ],
 }
 

@@ -35,7 +35,7 @@ pub struct Entry(PathBuf);
 impl Cache {
     /// Keeps to a directory of its own, since `parent` may hold other things.
     pub fn open(parent: &Path, bound: u64) -> Result<Self, Error> {
-        let directory = parent.join("releases");
+        let directory = super::cache_directory(parent);
         let prepare = || {
             fs::create_dir_all(&directory)?;
             let metadata = fs::symlink_metadata(&directory)?;

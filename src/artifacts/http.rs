@@ -64,12 +64,17 @@ impl Client {
 
     /// With the proxies that the environment names.
     pub fn of(plan: &Plan) -> Self {
+        Self::trusting(plan.access.ca.clone())
+    }
+
+    /// The same, with a CA besides the host's own.
+    pub fn trusting(ca: Option<String>) -> Self {
         // reqwest would take `*` for all host names, and for no IP address.
         let exempt = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
         if exempt.split(',').any(|entry| entry.trim() == "*") {
-            Self::new(ClientBuilder::new().no_proxy(), Matcher::builder().build(), plan.access.ca.clone())
+            Self::new(ClientBuilder::new().no_proxy(), Matcher::builder().build(), ca)
         } else {
-            Self::new(ClientBuilder::new(), Matcher::from_env(), plan.access.ca.clone())
+            Self::new(ClientBuilder::new(), Matcher::from_env(), ca)
         }
     }
 

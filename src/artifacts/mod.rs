@@ -43,6 +43,26 @@ pub async fn fetch(plan: &Plan, wanted: &[Component], cache: &Path) -> Result<Ve
     fetch_with(Client::of(plan), plan, wanted, &Cache::open(cache, cache::BOUND)?).await
 }
 
+/// All that [`fetch`] keeps below `cache`.
+pub fn cache_directory(cache: &Path) -> PathBuf {
+    cache.join("releases")
+}
+
+/// Gets one file from a URL or an absolute path. On success the file at `path` has this digest.
+pub async fn download_file(address: &str, sha256: &str, path: &Path) -> Result<(), Error> {
+    download::file(&Client::trusting(None), address, sha256, path, &|_, _| {}).await
+}
+
+/// A small file from a URL or an absolute path, unverified.
+pub async fn download_text(address: &str) -> Result<Vec<u8>, Error> {
+    download::text(&Client::trusting(None), address).await
+}
+
+/// Its SHA-256.
+pub fn file_digest(path: &Path) -> std::io::Result<String> {
+    download::copy_and_digest(&mut std::fs::File::open(path)?, &mut std::io::sink())
+}
+
 pub enum Availability {
     Available,
     Missing(Error),

@@ -6,11 +6,22 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 
 use super::{
+    etcd::args::EtcdCommand,
+    maintenance::args::{AgentCommand, DisruptArgs, MaintenanceCommand},
     mirror::MirrorArgs,
     moving::args::{BackupArgs, HandoverArgs, MoveArgs},
+    support_bundle::BundleArgs,
 };
 use crate::{
-    api::{VERSION, bootstrap_kubeconfig::MAX_USES, names, preflight::Minor, version::KubernetesVersion},
+    api::{
+        VERSION,
+        bootstrap_kubeconfig::MAX_USES,
+        names,
+        preflight::Minor,
+        query::{LogUnit, MAX_LINES},
+        text::printable,
+        version::KubernetesVersion,
+    },
     artifacts::check_mirror,
 };
 
@@ -29,7 +40,7 @@ Exit codes:
   2  The command line is wrong
   3  Refused as unsafe, or not confirmed
   4  --timeout passed
-  5  Something needs attention: doctor found a problem, a host was not reset or handed over, or a backup is partial")]
+  5  Something needs attention: doctor found a problem, a host was left out or not reset, or a backup is partial")]
 pub struct Cli {
     #[command(flatten)]
     pub global: Global,
@@ -55,7 +66,10 @@ pub struct Global {
     /// How to print results
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "table")]
     pub output: Format,
-    /// Do not ask before destroying or approving
+    /// Keep metadata.managedFields in JSON and YAML
+    #[arg(long, global = true)]
+    pub show_managed_fields: bool,
+    /// Do not ask before destroying, disrupting or approving
     #[arg(short, long, global = true)]
     pub yes: bool,
 }
@@ -65,16 +79,27 @@ pub enum Format {
     Table,
     Json,
     Yaml,
+    Wide,
+    Name,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Make the tokens with which hosts enroll
+    /// Make, list and revoke the tokens with which hosts enroll
     #[command(subcommand)]
     Token(TokenCommand),
     /// Inspect hosts, and take them in and out of service
     #[command(subcommand)]
     Host(HostCommand),
+    /// Upgrade the hosts' agents
+    #[command(subcommand)]
+    Agent(AgentCommand),
+    /// Follow, pause and resume rolling jobs on hosts
+    #[command(subcommand)]
+    Maintenance(MaintenanceCommand),
+    /// Save and restore the etcd of a workload cluster
+    #[command(subcommand)]
+    Etcd(EtcdCommand),
     /// Let Cluster API upgrade nodes in place, for clusters with the upgradeStrategy InPlace
     #[command(subcommand)]
     InPlace(InPlaceCommand),
@@ -95,6 +120,12 @@ Examples:
         #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
         timeout: Duration,
     },
+    /// Write an archive with doctor's findings, this provider's objects and hosts' logs, and no secret
+    #[command(after_help = "\
+Examples:
+  byohctl support-bundle -A
+  byohctl support-bundle node-7 --file node-7.tar.gz")]
+    SupportBundle(BundleArgs),
     /// Download what hosts without Internet access install, and list the images that their cluster pulls
     ///
     /// Any static web server can serve the directory. Files that are there are kept, and an interrupted run resumes. The
@@ -134,6 +165,15 @@ Examples:
   byohctl backup --clusters a --to-directory backup-a
   byohctl backup -l site=north --free-hosts --to-directory backup-north")]
     Backup(BackupArgs),
+    /// Print the version of byohctl, and the manager's image
+    #[command(after_help = "\
+Examples:
+  byohctl version --client")]
+    Version {
+        /// Do not ask the cluster
+        #[arg(long)]
+        client: bool,
+    },
     /// Print a shell's completion script
     #[command(after_help = "\
 Examples:
@@ -176,6 +216,23 @@ Examples:
   byohctl token create > bootstrap.conf
   byohctl token create -n rack-4 --server https://manage.example.org:6443 --ttl 2h > bootstrap.conf")]
     Create(TokenArgs),
+    /// List tokens, without their secrets
+    #[command(
+        visible_alias = "ls",
+        after_help = "\
+Examples:
+  byohctl token list -A"
+    )]
+    List,
+    /// Revoke tokens; hosts that have enrolled with them stay enrolled
+    #[command(after_help = "\
+Examples:
+  byohctl token delete token-x7k2p")]
+    Delete {
+        /// The names of the BootstrapKubeconfigs
+        #[arg(value_name = "NAME", required = true, value_parser = |text: &str| object_name(without_kind("bootstrapkubeconfig", text)))]
+        names: Vec<String>,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -215,22 +272,47 @@ pub enum HostCommand {
         after_help = "\
 Examples:
   byohctl host list -A
+  byohctl host list node-7 -o wide
   byohctl host list -l site=north --watch"
     )]
-    List {
-        /// Only hosts with these labels, such as 'site=north,disk!=hdd'
-        #[arg(short = 'l', long)]
-        selector: Option<String>,
-        /// After the list, watch for changes
-        #[arg(short, long)]
-        watch: bool,
-    },
+    List(ListArgs),
     /// Show the details of hosts
     #[command(after_help = "\
 Examples:
   byohctl host describe node-7
   byohctl host describe node-7 -o yaml")]
     Describe(Hosts),
+    /// List a host's last claims, releases and operations
+    #[command(after_help = "\
+Examples:
+  byohctl host history node-7")]
+    History {
+        /// The host's name
+        #[arg(value_name = "HOST", value_parser = host_name)]
+        name: String,
+    },
+    /// Print the end of one of a host's logs, redacted; it takes the right to get the namespace's Secrets
+    #[command(after_help = "\
+Examples:
+  byohctl host logs node-7 --unit kubelet
+  byohctl host logs node-7 --unit bootstrap")]
+    Logs(LogsArgs),
+    /// Reboot hosts in turn: drain, run the host's /etc/byoh/pre-reboot, reboot, wait for a healthy Node, uncordon
+    ///
+    /// This makes a ByoMaintenance and follows it. It stops at the first failure.
+    #[command(after_help = "\
+Examples:
+  byohctl host reboot node-7
+  byohctl host reboot -l site=north --if-required --max-unavailable 2 --dry-run
+  byohctl host reboot -l site=north --window 22:00-04:00 --days sat --time-zone Europe/Berlin --no-wait")]
+    Reboot(DisruptArgs),
+    /// Renew the certificates of control-plane nodes in turn, and restart their control planes
+    ///
+    /// This makes a ByoMaintenance and follows it. It is required where they have under 60 days left.
+    #[command(after_help = "\
+Examples:
+  byohctl host renew-certificates -l cluster.x-k8s.io/cluster-name=blue --if-required")]
+    RenewCertificates(DisruptArgs),
     /// Approve an agent's certificate request: a re-imaged host's, or any under MANUAL_CSR_APPROVAL
     ///
     /// Whoever has the approved key becomes that host, and gets the bootstrap data of machines that claim it. Compare
@@ -255,8 +337,13 @@ Examples:
     #[command(after_help = "\
 Examples:
   byohctl host cordon node-7 node-8
-  byohctl host cordon -l rack=4")]
-    Cordon(Hosts),
+  byohctl host cordon -l rack=4 --reason 'new power supply'")]
+    Cordon {
+        #[command(flatten)]
+        hosts: Hosts,
+        #[command(flatten)]
+        why: ReasonArgs,
+    },
     /// Mark hosts as schedulable
     #[command(after_help = "\
 Examples:
@@ -270,7 +357,7 @@ Examples:
     Prepare(PrepareArgs),
     /// Wipe the nodes on hosts, unlike `kubectl drain`: cordon the hosts, delete their Machines, and wait for the reset
     ///
-    /// To move pods off a node and keep it, as for a reboot, use `kubectl drain` in the workload cluster instead.
+    /// To move pods off a node and keep it, use `kubectl drain` in the workload cluster. To reboot it, use `host reboot`.
     ///
     /// A Machine's MachineSet or control plane replaces it on another host, as soon as one is free. An interrupted
     /// drain goes on in the cluster; run the command again to follow it.
@@ -292,8 +379,50 @@ Examples:
     #[command(after_help = "\
 Examples:
   byohctl host remove node-7
-  byohctl host remove -l rack=4 --yes")]
-    Remove(DrainArgs),
+  byohctl host remove -l rack=4 --purge --yes")]
+    Remove {
+        #[command(flatten)]
+        args: DrainArgs,
+        /// Also remove images, downloads, pod logs and the agent's credentials from the hosts, and stop their agents
+        #[arg(long)]
+        purge: bool,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct ListArgs {
+    /// Only these hosts
+    #[arg(value_name = "HOST", value_parser = host_name)]
+    pub names: Vec<String>,
+    /// Only hosts with these labels, such as 'site=north,disk!=hdd'
+    #[arg(short = 'l', long, conflicts_with = "names")]
+    pub selector: Option<String>,
+    /// After the list, watch for changes
+    #[arg(short, long)]
+    pub watch: bool,
+    /// Add a column with the labels
+    #[arg(long)]
+    pub show_labels: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct LogsArgs {
+    /// The host's name
+    #[arg(value_name = "HOST", value_parser = host_name)]
+    pub name: String,
+    /// Whose log; bootstrap is the output of the last two attempts
+    #[arg(short, long, default_value = "agent")]
+    pub unit: LogUnit,
+    /// How many lines at most [default: 1000, and for bootstrap all]
+    #[arg(long, alias = "lines", value_name = "COUNT", value_parser = clap::value_parser!(i32).range(1..=i64::from(MAX_LINES)))]
+    pub tail: Option<i32>,
+}
+
+#[derive(Debug, Args)]
+pub struct ReasonArgs {
+    /// Why, for `host describe` and `host history`
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    pub reason: Option<String>,
 }
 
 #[derive(Debug, Args)]
@@ -317,6 +446,8 @@ pub struct DrainArgs {
     /// Make the checks, print what would happen, and change nothing
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub why: ReasonArgs,
     #[command(flatten)]
     pub wait_args: WaitArgs,
 }
@@ -365,8 +496,18 @@ fn whole_version(text: &str) -> Result<String, String> {
     Ok(minor_or_whole_version(text)?)
 }
 
+fn reason(text: &str) -> Result<String, &'static str> {
+    let line = printable(text).split_whitespace().collect::<Vec<_>>().join(" ");
+    (line.chars().count() <= 200).then_some(line).ok_or("a reason is up to 200 characters")
+}
+
+/// So that what `-o name` prints can be given back.
+fn without_kind<'a>(kind: &str, text: &'a str) -> &'a str {
+    text.split_once('/').filter(|(start, _)| start.split('.').next() == Some(kind)).map_or(text, |(_, name)| name)
+}
+
 pub fn host_name(text: &str) -> Result<String, &'static str> {
-    object_name(&text.to_ascii_lowercase())
+    object_name(without_kind("byohost", &text.to_ascii_lowercase()))
 }
 
 /// An unset shell variable must not choose the whole fleet.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::{api::core::v1::Event, apimachinery::pkg::apis::meta::v1::Time};
 use kube::api::ListParams;
 
 use super::{
@@ -15,6 +15,7 @@ use super::{
 };
 use crate::api::{
     Object,
+    hardware::Hardware,
     host::{ByoHost, Holder},
 };
 
@@ -31,7 +32,7 @@ pub async fn run(session: &Session, wanted: &Hosts) -> Result<()> {
         output::print(pages.join("\n"))?;
     } else {
         let objects: Vec<_> = found.iter().map(|found| &found.whole).collect();
-        output::print_objects(&objects, wanted.names.len() == 1, session.format)?;
+        session.print_objects(&objects, wanted.names.len() == 1)?;
     }
     approve::remark_on_waiting(session, |user| {
         found.iter().any(|found| found.host.ns() == user.namespace && found.host.name() == user.host)
@@ -63,6 +64,8 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
     add("Age", &age(host.metadata.creation_timestamp.as_ref(), now));
     add("Phase", host.phase_name());
     add("Cordoned", if host.spec.unschedulable { "yes" } else { "no" });
+    add("Reason", host.cordon_reason());
+    add("Busy with", &host.busy_with().unwrap_or_default());
     if let Some(claim) = &host.spec.claim {
         add("Claim", &holder(&claim.holder));
         add("Kubernetes", &claim.kubernetes_version);
@@ -81,6 +84,19 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
     add("CPU", &report.capacity.cpu.as_ref().map(ToString::to_string).unwrap_or_default());
     add("Memory", &size(report.capacity.memory.as_ref()));
     add("Disk", &size(report.capacity.ephemeral_storage.as_ref()));
+    hardware(&report.hardware).iter().for_each(|(heading, text)| add(heading, text));
+    add("Kernel", &report.boot.kernel_version);
+    add(
+        "Booted",
+        &report.boot.time.map(|time| format!("{time}, {} ago", age(Some(&Time(time)), now))).unwrap_or_default(),
+    );
+    add("Needs reboot", &report.boot.reboot_required);
+    add(
+        "Certificates",
+        &report.node_certificates_expire_at.map(|time| format!("good until {time}")).unwrap_or_default(),
+    );
+    let last_snapshot = host.agent().and_then(|agent| agent.etcd_snapshots.as_ref()?.last_success);
+    add("Snapshot", &last_snapshot.map(|time| format!("of etcd at {time}")).unwrap_or_default());
     let links = report.network.iter().filter(|link| !link.ip_addrs.is_empty()).map(|link| {
         let role = if link.is_default { " (default route)" } else { "" };
         format!("{} {}{role}", link.network_interface_name, link.ip_addrs.join(" "))
@@ -104,6 +120,28 @@ fn page(host: &ByoHost, events: &[Event], now: Timestamp) -> String {
         &hosts::next_command(host).filter(|next| !next.starts_with("byohctl host describe")).unwrap_or_default(),
     );
     page
+}
+
+fn hardware(hardware: &Hardware) -> [(&'static str, String); 7] {
+    let words = |words: &[&str]| Vec::from_iter(words.iter().copied().filter(|word| !word.is_empty())).join(" ");
+    let disks = hardware.disks.iter().map(|disk| {
+        let serial =
+            if disk.serial_number.is_empty() { String::new() } else { format!("(serial {})", disk.serial_number) };
+        words(&[&disk.name, &disk.kind, &format!("{:.0} GB", disk.size_bytes as f64 / 1e9), &disk.model, &serial])
+    });
+    let nics = hardware.nics.iter().map(|nic| match nic.speed_mbps {
+        0 => nic.name.clone(),
+        speed => format!("{} {speed} Mbit/s", nic.name),
+    });
+    [
+        ("Vendor", hardware.vendor.clone()),
+        ("Model", hardware.model.clone()),
+        ("Serial", hardware.serial_number.clone()),
+        ("CPU model", hardware.cpu_model.clone()),
+        ("Disks", lines(disks)),
+        ("NICs", lines(nics)),
+        ("GPUs", lines(hardware.gpus.iter().map(|gpu| words(&[&gpu.vendor, &gpu.pci_id, "at", &gpu.address])))),
+    ]
 }
 
 fn holder(holder: &Holder) -> String {

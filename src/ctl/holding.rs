@@ -42,6 +42,10 @@ impl<'a> Core<'a> {
         self.session.dynamic_api(Some(namespace), &self.version)
     }
 
+    pub fn clusters(self, namespace: &str) -> Api<Cluster> {
+        self.session.dynamic_api(Some(namespace), &self.version)
+    }
+
     pub async fn holding(self, host: &ByoHost, holder: &Holder) -> Result<ClaimHolders> {
         let is_in_spec = host.spec.claim.as_ref().is_some_and(|claim| claim.holder.id == holder.id);
         let namespace = if is_in_spec { host.machine_namespace() } else { host.ns() };
@@ -52,8 +56,7 @@ impl<'a> Core<'a> {
             let infrastructure = &machine.spec.infrastructure_ref;
             byo_machine.is_some() && infrastructure.kind == "ByoMachine" && infrastructure.name == holder.byo_machine
         });
-        let clusters = self.session.dynamic_api::<Cluster>(Some(namespace), &self.version);
-        let cluster = clusters.get_opt(&holder.cluster).await.to("read the claim's Cluster")?;
+        let cluster = self.clusters(namespace).get_opt(&holder.cluster).await.to("read the claim's Cluster")?;
         Ok(ClaimHolders { holder: holder.clone(), byo_machine, machine, cluster })
     }
 

@@ -21,6 +21,7 @@ use crate::{
         Object,
         condition::{Condition, Conditions, ONLINE, READY},
         host::{ByoHost, Phase},
+        names,
         reason::Reason,
     },
     client::Diagnose,
@@ -62,7 +63,8 @@ pub async fn find(session: &Session, wanted: &Hosts) -> Result<Vec<Found>> {
     if let Some(selector) = &wanted.selector {
         let found = list(session, ListParams::default().labels(selector)).await?;
         if found.is_empty() {
-            bail!("no host {} matches {selector}", session.place());
+            let matching = if selector.is_empty() { "exists".into() } else { format!("matches {selector}") };
+            bail!("no host {} {matching}", session.place());
         }
         return Ok(found);
     }
@@ -103,21 +105,25 @@ pub async fn patch(session: &Session, host: &ByoHost, change: Value) -> kube::Re
     api(session, Some(host.ns())).patch(host.name(), &params, &Patch::Merge(change)).await
 }
 
-pub async fn set_cordon(session: &Session, host: &ByoHost, cordoned: bool) -> Result<Found> {
-    let change = json!({"spec": {"unschedulable": cordoned.then_some(true)}});
+pub async fn set_cordon(session: &Session, host: &ByoHost, cordoned: bool, reason: Option<&str>) -> Result<Found> {
+    // A cordon that stays keeps its reason, unless there is a new one.
+    let reason = reason.or(Some(host.cordon_reason())).filter(|reason| cordoned && !reason.is_empty());
+    let change = json!({"metadata": {"annotations": {names::CORDON_REASON: reason}}, "spec": {"unschedulable": cordoned.then_some(true)}});
     let verb = if cordoned { "cordon" } else { "uncordon" };
     Found::new(patch(session, host, change).await.to(format!("{verb} {}", host.name()))?)
 }
 
-pub async fn cordon(session: &Session, wanted: &Hosts, cordoned: bool) -> Result<()> {
+pub async fn cordon(session: &Session, wanted: &Hosts, cordoned: bool, reason: Option<&str>) -> Result<()> {
     let state = if cordoned { "cordoned" } else { "uncordoned" };
     let mut outcomes = Vec::new();
     for found in find(session, wanted).await? {
-        outcomes.push(if found.host.spec.unschedulable == cordoned {
-            Ok((found, format!("already {state}")))
-        } else {
-            set_cordon(session, &found.host, cordoned).await.map(|found| (found, state.to_owned()))
-        });
+        outcomes.push(
+            if found.host.spec.unschedulable == cordoned && reason.is_none_or(|it| it == found.host.cordon_reason()) {
+                Ok((found, format!("already {state}")))
+            } else {
+                set_cordon(session, &found.host, cordoned, reason).await.map(|found| (found, state.to_owned()))
+            },
+        );
     }
     report(session, wanted, outcomes)
 }
@@ -135,7 +141,7 @@ pub fn report(session: &Session, wanted: &Hosts, outcomes: Vec<Result<(Found, St
         }
     }
     if !objects.is_empty() {
-        output::print_objects(&objects, wanted.names.len() == 1, session.format)?;
+        session.print_objects(&objects, wanted.names.len() == 1)?;
     }
     failure::all(failures)
 }

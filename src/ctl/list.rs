@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use futures::TryStreamExt;
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{
     api::ListParams,
     runtime::watcher::{self, Event},
@@ -12,7 +13,7 @@ use kube::{
 
 use super::{
     approve,
-    args::Format,
+    args::{Format, Hosts, ListArgs},
     hosts::{self, Found},
     output::{self, Columns, age, remark},
     session::Session,
@@ -21,6 +22,7 @@ use super::{
 use crate::api::{
     Object,
     condition::{ConditionStatus, Conditions, ONLINE, OPERATION_SUCCEEDED},
+    host::ByoHost,
     quantity::Quantity,
 };
 
@@ -41,11 +43,17 @@ const HEADINGS: [&str; 14] = [
     "NEXT",
 ];
 
-pub async fn run(session: &Session, selector: &str, watch: bool) -> Result<()> {
-    let found = hosts::list(session, ListParams::default().labels(selector)).await?;
-    let mut printer = Printer { session, columns: Columns::default(), headed: false };
-    if session.format != Format::Table && !watch {
-        output::print_objects(&found.iter().map(|found| &found.whole).collect::<Vec<_>>(), false, session.format)?;
+const WIDE_HEADINGS: [&str; 7] = ["AGENT", "KUBERNETES", "ARCH", "KERNEL", "UPTIME", "REBOOT", "MODEL"];
+
+pub async fn run(session: &Session, args: &ListArgs) -> Result<()> {
+    let (selector, watch) = (args.selector.as_deref().unwrap_or_default(), args.watch);
+    let found = match args.names.is_empty() {
+        true => hosts::list(session, ListParams::default().labels(selector)).await?,
+        false => hosts::find(session, &Hosts { names: args.names.clone(), selector: None }).await?,
+    };
+    let mut printer = Printer { session, args, columns: Columns::default(), headed: false };
+    if matches!(session.format, Format::Json | Format::Yaml) && !watch {
+        session.print_objects(&found.iter().map(|found| &found.whole).collect::<Vec<_>>(), args.names.len() == 1)?;
     } else if found.is_empty() {
         let matching = if selector.is_empty() { String::new() } else { format!(" that match {selector}") };
         remark(format!("There are no hosts {}{matching}.", session.place()));
@@ -79,6 +87,9 @@ async fn follow(mut printer: Printer<'_>, selector: &str, listed: Vec<Found>) ->
                 changed.push(gone(found));
             }
         }
+        changed.retain(|found| {
+            printer.args.names.is_empty() || printer.args.names.iter().any(|it| it == found.host.name())
+        });
         if !changed.is_empty() && !printer.print(&changed)? {
             break;
         }
@@ -94,6 +105,7 @@ fn gone(mut found: Found) -> Found {
 
 struct Printer<'a> {
     session: &'a Session,
+    args: &'a ListArgs,
     columns: Columns,
     headed: bool,
 }
@@ -102,24 +114,45 @@ impl Printer<'_> {
     fn shows_change(&self, before: &Found, after: &Found) -> bool {
         let now = Timestamp::now();
         match self.session.format {
-            Format::Table => row(before, now) != row(after, now),
-            Format::Json | Format::Yaml => before.whole != after.whole,
+            Format::Table | Format::Wide => self.cells(Some(before), now) != self.cells(Some(after), now),
+            Format::Json | Format::Yaml | Format::Name => before.whole != after.whole,
         }
+    }
+
+    /// Those of a host, or the headings.
+    fn cells(&self, found: Option<&Found>, now: Timestamp) -> Vec<String> {
+        let cells = found.map_or(HEADINGS.map(String::from), |found| row(found, now));
+        let mut cells = cells[usize::from(!self.session.all_namespaces)..].to_vec();
+        if self.session.format == Format::Wide {
+            // NEXT has spaces in it, so it stays behind them.
+            let at = cells.len() - 2;
+            cells.splice(at..at, found.map_or(WIDE_HEADINGS.map(String::from), |found| wide_row(&found.host, now)));
+        }
+        if self.args.show_labels {
+            let labels = found
+                .map(|found| found.host.metadata.labels.iter().flatten().map(|(key, value)| format!("{key}={value}")));
+            cells.push(labels.map_or("LABELS".into(), |labels| Vec::from_iter(labels).join(",")));
+        }
+        cells
     }
 
     /// Returns false once standard output is closed.
     fn print(&mut self, hosts: &[Found]) -> Result<bool> {
         let format = self.session.format;
-        if format == Format::Table {
-            let headings = (!std::mem::replace(&mut self.headed, true)).then(|| HEADINGS.map(String::from));
-            let now = Timestamp::now();
-            let rows = headings.into_iter().chain(hosts.iter().map(|found| row(found, now)));
-            let first = usize::from(!self.session.all_namespaces);
-            return output::offer(&self.columns.render(rows.map(|row| row[first..].to_vec())));
+        if matches!(format, Format::Table | Format::Wide) {
+            let (headings, now) = ((!std::mem::replace(&mut self.headed, true)).then_some(None), Timestamp::now());
+            let rows: Vec<_> =
+                headings.into_iter().chain(hosts.iter().map(Some)).map(|it| self.cells(it, now)).collect();
+            return output::offer(&self.columns.render(rows));
+        } else if format == Format::Name {
+            return output::offer(
+                &Vec::from_iter(hosts.iter().map(|found| output::kind_and_name(&found.host))).join("\n"),
+            );
         }
         let separator = if format == Format::Yaml { "---\n" } else { "" };
         for found in hosts {
-            if !output::offer(&format!("{separator}{}", output::serialize(&found.whole, format)?))? {
+            if !output::offer(&format!("{separator}{}", output::serialize(&self.session.shown(&found.whole), format)?))?
+            {
                 return Ok(false);
             }
         }
@@ -162,6 +195,20 @@ fn row(Found { host, is_gone, .. }: &Found, now: Timestamp) -> [String; HEADINGS
     ]
 }
 
+fn wide_row(host: &ByoHost, now: Timestamp) -> [String; WIDE_HEADINGS.len()] {
+    let report = &host.status.report;
+    let needs_reboot = if report.boot.reboot_required.is_empty() { "no" } else { "required" };
+    [
+        host.protocol().version(host).into(),
+        host.spec.claim.as_ref().map(|claim| claim.kubernetes_version.clone()).unwrap_or_default(),
+        report.hostinfo.architecture.clone(),
+        report.boot.kernel_version.clone(),
+        report.boot.time.map(|time| age(Some(&Time(time)), now)).unwrap_or_default(),
+        if report.boot.id.is_empty() { "" } else { needs_reboot }.into(),
+        report.hardware.model.chars().take(40).collect(),
+    ]
+}
+
 pub fn size(quantity: Option<&Quantity>) -> String {
     quantity.map(|bytes| format!("{:.1}Gi", bytes.amount() as f64 / f64::from(1 << 30))).unwrap_or_default()
 }
@@ -172,7 +219,7 @@ mod tests {
 
     use super::{super::test_fixtures::*, *};
 
-    fn found(host: crate::api::host::ByoHost) -> Found {
+    fn found(host: ByoHost) -> Found {
         Found { whole: json!(host), host, is_gone: false }
     }
 

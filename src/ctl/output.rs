@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::args::Format;
-use crate::api::text::printable;
+use crate::api::{Object, text::printable};
 
 /// `printable` for text of any length.
 fn harmless(text: &str) -> String {
@@ -68,6 +68,11 @@ pub fn print_objects(objects: &[impl Serialize], alone: bool, format: Format) ->
         [object] if alone => serialize(object, format)?,
         _ => serialize(&json!({"apiVersion": "v1", "kind": "List", "items": objects}), format)?,
     })
+}
+
+/// For `-o name`, as kubectl prints it.
+pub fn kind_and_name<K: kube::Resource<DynamicType = ()>>(object: &K) -> String {
+    format!("{}.{}/{}", K::kind(&()).to_lowercase(), K::group(&()), object.name())
 }
 
 /// Text whose further lines cannot pass for lines of ours.

@@ -13,12 +13,13 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     core::{DynamicResourceScope, NamespaceResourceScope},
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
 
 use super::{
     args::{Format, Global},
     failure::{Exit, Request},
-    output::remark,
+    output::{self, remark},
 };
 use crate::client::{self, kubeconfig};
 
@@ -31,6 +32,7 @@ pub struct Session {
     pub namespace_is_chosen: bool,
     pub all_namespaces: bool,
     pub format: Format,
+    show_managed_fields: bool,
     yes: bool,
 }
 
@@ -44,6 +46,7 @@ impl Session {
             config,
             all_namespaces: global.all_namespaces,
             format: global.output,
+            show_managed_fields: global.show_managed_fields,
             yes: global.yes,
         })
     }
@@ -52,7 +55,16 @@ impl Session {
     pub async fn beside(&self, kubeconfig: PathBuf, context: Option<String>) -> Result<Self> {
         let (namespace, kubeconfig) = (Some(self.namespace.clone()), Some(kubeconfig));
         let (all_namespaces, output, yes) = (self.all_namespaces, self.format, self.yes);
-        Self::open(Global { namespace, all_namespaces, kubeconfig, context, output, yes }).await
+        Self::open(Global {
+            namespace,
+            all_namespaces,
+            kubeconfig,
+            context,
+            output,
+            show_managed_fields: self.show_managed_fields,
+            yes,
+        })
+        .await
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Self {
@@ -91,6 +103,28 @@ impl Session {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, version),
             None => Api::all_with(self.client.clone(), version),
         }
+    }
+
+    /// `what` is in one namespace.
+    pub fn require_one_namespace(&self, what: &str) -> Result<()> {
+        match self.all_namespaces {
+            true => Err(Exit::Usage.because(format!("{what} is in one namespace; name it with -n in place of -A"))),
+            false => Ok(()),
+        }
+    }
+
+    /// The object as JSON and YAML show it.
+    pub fn shown(&self, object: &impl Serialize) -> Value {
+        let mut object = json!(object);
+        if let Some(metadata) = object["metadata"].as_object_mut().filter(|_| !self.show_managed_fields) {
+            metadata.remove("managedFields");
+        }
+        object
+    }
+
+    /// See [`output::print_objects`].
+    pub fn print_objects(&self, objects: &[impl Serialize], alone: bool) -> Result<()> {
+        output::print_objects(&Vec::from_iter(objects.iter().map(|object| self.shown(object))), alone, self.format)
     }
 
     /// Says what is about to happen, and asks unless --yes was given.

@@ -1,4 +1,4 @@
-//! `token create`.
+//! `token create`, `token list` and `token delete`.
 
 use std::{net::IpAddr, path::Path, time::Duration};
 
@@ -7,15 +7,15 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::TryStreamExt;
 use kube::{
     Api, Config,
-    api::{DeleteParams, PostParams},
+    api::{DeleteParams, ListParams, PostParams},
     core::ObjectMeta,
 };
 
 use super::{
     args::{Format, TokenArgs},
-    failure::{Exit, Request},
-    output::{self, remark, warn},
-    session::Session,
+    failure::{self, Exit, Request},
+    output::{self, Columns, remark, warn},
+    session::{self, Session},
     wait,
 };
 use crate::api::{
@@ -50,19 +50,69 @@ pub async fn create(session: &Session, args: TokenArgs) -> Result<()> {
     let issued = issued(api.clone(), &wanted.spec, &created, args.timeout).await;
     let printed = issued.and_then(|token| match session.format {
         Format::Table => output::print(&token.status.bootstrap_kubeconfig_data),
-        format => output::print(output::serialize(&token, format)?),
+        format => output::print(output::serialize(&session.shown(&token), format)?),
     });
-    let revoke = format!("`kubectl delete bootstrapkubeconfig {name} -n {namespace}`");
+    let revoke = format!("`byohctl token delete {name} -n {namespace}`");
     if printed.is_ok() {
         let lifetime = humantime::format_duration(wanted.spec.lifetime());
         remark(format!(
             "This token enrolls hosts in namespace {namespace} for {lifetime}; {revoke} revokes it. On each host, run \
-             `byoh-hostagent --bootstrap-kubeconfig FILE --namespace {namespace}`"
+             `sudo byoh-hostagent enroll --bootstrap-kubeconfig FILE`"
         ));
     } else if api.delete(name, &DeleteParams::default()).await.is_err() {
         warn(format!("the unused token may be left; remove it with {revoke}"));
     }
     printed
+}
+
+pub async fn list(session: &Session) -> Result<()> {
+    let api = session.api_in::<BootstrapKubeconfig>(session.scope());
+    let mut tokens = session::list(&api, ListParams::default()).await.to("list tokens")?;
+    tokens.iter_mut().for_each(|token| token.status.bootstrap_kubeconfig_data.clear());
+    let row = |token: &BootstrapKubeconfig| {
+        let limit = token.spec.max_uses.map(|limit| format!("{} of {limit}", token.status.uses));
+        let labels = token.spec.host_labels.iter().map(|(key, value)| format!("{key}={value}"));
+        let reason = token.condition(READY).map(|ready| ready.reason.clone());
+        let [namespace, name, server] = [token.ns(), token.name(), &token.spec.apiserver].map(String::from);
+        let expires = format!("{:.0}", token.expiry());
+        [
+            namespace,
+            name,
+            reason.unwrap_or_default(),
+            expires,
+            limit.unwrap_or_default(),
+            server,
+            Vec::from_iter(labels).join(","),
+        ]
+    };
+    match session.format {
+        Format::Json | Format::Yaml => session.print_objects(&tokens, false),
+        _ if tokens.is_empty() => {
+            remark(format!("There are no tokens {}.", session.place()));
+            Ok(())
+        }
+        Format::Name => output::print(Vec::from_iter(tokens.iter().map(output::kind_and_name)).join("\n")),
+        Format::Table | Format::Wide => {
+            let headings = ["NAMESPACE", "NAME", "STATE", "EXPIRES", "USES", "SERVER", "HOST-LABELS"].map(String::from);
+            let rows = [headings].into_iter().chain(tokens.iter().map(row));
+            output::print(
+                Columns::default().render(rows.map(|row| row[usize::from(!session.all_namespaces)..].to_vec())),
+            )
+        }
+    }
+}
+
+/// A misspelt name does not keep the other tokens alive.
+pub async fn delete(session: &Session, names: &[String]) -> Result<()> {
+    session.require_one_namespace("a token")?;
+    let (api, mut failures) = (session.api::<BootstrapKubeconfig>(&session.namespace), Vec::new());
+    for name in names {
+        match api.delete(name, &DeleteParams::default()).await.to(format!("delete token {name}")) {
+            Ok(_) => output::print(format!("{name} deleted"))?,
+            Err(error) => failures.push(error),
+        }
+    }
+    failure::all(failures)
 }
 
 /// Waits until the manager has put a token into this BootstrapKubeconfig.

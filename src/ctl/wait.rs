@@ -78,6 +78,10 @@ pub struct StatusLine {
 }
 
 impl StatusLine {
+    pub fn new(host: &str) -> Self {
+        Self { host: host.into(), last: String::new() }
+    }
+
     pub fn say(&mut self, state: String) {
         if state != self.last {
             remark(format!("{}: {}", self.host, indented(&state, 2)));

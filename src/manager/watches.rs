@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     controllers::{
-        Context, machine, upgrade,
+        Context, machine, maintenance, upgrade,
         views::{AccessView, LeaseView, PendingCsr},
     },
     runtime::{Cache, Index, ObjectKey},
@@ -24,11 +24,14 @@ use crate::api::{
     core::{Cluster, Machine},
     host::ByoHost,
     machine::{ByoMachine, ByoMachineTemplate},
+    maintenance::ByoMaintenance,
     names,
 };
 
 /// How many Leases are read from the API server before a batch of hosts is called offline.
 const LEASES_TO_CHECK: usize = 4;
+/// A ByoMaintenance's reconcile reads all hosts of its namespace, so their changes are gathered for this long.
+const MAINTENANCE_DELAY: Duration = Duration::from_millis(500);
 
 /// Gets the old and the new view of an object.
 type Handler<V> = fn(&Context, &ObjectKey, Option<&V>, Option<&V>);
@@ -53,6 +56,7 @@ pub async fn start(ctx: &Arc<Context>) {
         watch(ctx, &ctx.installer_configs.cache, &(), all(), |ctx, key, _, _| {
             ctx.queues.installer_configs.add(key.clone());
         }),
+        watch(ctx, &ctx.maintenances.cache, &(), all(), maintenance_changed),
         watch(ctx, &ctx.machines, &ctx.core_version, all(), machine_changed),
         watch(ctx, &ctx.clusters, &ctx.core_version, all(), cluster_changed),
         watch(ctx, &ctx.roles.cache, &(), host_access(), access_changed),
@@ -142,8 +146,20 @@ fn connectivity_changed(ctx: &Context, host: &ObjectKey) {
 
 fn enqueue_host_and_its_machines(ctx: &Context, host: &ObjectKey) {
     ctx.queues.hosts.add(host.clone());
+    enqueue_maintenances(ctx, host);
     for byo_machine in ctx.indexes.byo_machines_by_host.names(host) {
         ctx.queues.machines.add(host.sibling(&byo_machine));
+    }
+}
+
+/// Those in this object's namespace.
+fn enqueue_maintenances(ctx: &Context, key: &ObjectKey) {
+    let (namespace, indexes) = (maintenance::namespace_of(key), &ctx.indexes);
+    if [&indexes.maintenances_by_namespace, &indexes.locked_hosts_by_namespace]
+        .iter()
+        .any(|it| !it.is_empty_for(&namespace))
+    {
+        ctx.queues.maintenances.add_after(namespace, MAINTENANCE_DELAY);
     }
 }
 
@@ -178,6 +194,9 @@ fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Opti
             ctx.queues.machines.add(claimant);
         }
     }
+    let [from, to] =
+        [old, new].map(|host| host?.annotation(names::MAINTENANCE).map(|_| maintenance::namespace_of(key)));
+    ctx.indexes.locked_hosts_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
     ctx.legacy.host_changed(key, old, new).into_iter().for_each(|byo_machine| ctx.queues.machines.add(byo_machine));
     enqueue_host_and_its_machines(ctx, key);
     let with_operation = new.filter(|host| host.spec.operation.is_some());
@@ -233,6 +252,13 @@ fn byo_machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMachine>,
     ctx.queues.installer_configs.add(key.clone());
 }
 
+fn maintenance_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMaintenance>, new: Option<&ByoMaintenance>) {
+    ctx.fleet_metrics.maintenance_changed([old, new].map(|job| job.filter(|job| ctx.manages(*job))));
+    let [from, to] = [old, new].map(|job| job.map(|_| maintenance::namespace_of(key)));
+    ctx.indexes.maintenances_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
+    enqueue_maintenances(ctx, key);
+}
+
 fn template_changed(
     ctx: &Context,
     key: &ObjectKey,
@@ -267,6 +293,12 @@ fn byo_cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoCluster>,
     let with_new_spec = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
     if let Some(cluster) = with_new_spec.and_then(|byo_cluster| byo_cluster.cluster_api_owner("Cluster")) {
         enqueue_machines_of(ctx, &key.sibling(cluster));
+        // Their hosts have a copy of etcdSnapshots.
+        for byo_machine in ctx.byo_machines_of(&key.sibling(cluster)) {
+            let host =
+                byo_machine.spec.pick.as_ref().map(|pick| ObjectKey::new(byo_machine.host_namespace(), &pick.host));
+            host.into_iter().for_each(|host| ctx.queues.hosts.add(host));
+        }
     }
 }
 
@@ -300,6 +332,7 @@ fn cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&Cluster>, new: O
     let endpoints = [old, new].map(|cluster| Some((key.clone(), &cluster?.spec.control_plane_endpoint)));
     index_endpoint(&ctx.indexes.clusters_by_endpoint[0], endpoints);
     enqueue_machines_of(ctx, key);
+    enqueue_maintenances(ctx, key);
 }
 
 fn access_changed(ctx: &Context, key: &ObjectKey, old: Option<&AccessView>, new: Option<&AccessView>) {

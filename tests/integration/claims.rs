@@ -53,7 +53,7 @@ async fn a_host_becomes_a_node_and_comes_back() -> Result<()> {
 
     site.release("m", &host).await?;
     let free = site.get("ByoHost", &host.name).await?;
-    assert_eq!(free["metadata"]["labels"], json!({"site": "north"}));
+    assert_eq!(crate::support::given_labels(&free), json!({"site": "north"}));
     assert!(free["spec"]["claim"].is_null() && free["status"]["machineRef"].is_null());
     assert!(!host.is_node().await? && !host.exists("/etc/from-bootstrap").await?);
     assert_eq!((host.ran("join"), host.ran("reset")), (1, 1));

@@ -179,7 +179,7 @@ async fn a_host_from_git_is_pending_and_keeps_its_labels() -> Result<()> {
 
     let host = site.enroll(host, &["--label", "tier=tin,site=north"]).await?;
     let enrolled = site.until_phase(&host.name, "Available").await?;
-    assert_eq!(enrolled["metadata"]["labels"], json!({"tier": "gold", "site": "north"}));
+    assert_eq!(crate::support::given_labels(&enrolled), json!({"tier": "gold", "site": "north"}));
     assert_eq!(enrolled["status"]["agentVersion"], concat!("v", env!("CARGO_PKG_VERSION")));
     assert_eq!(enrolled["status"]["hostinfo"]["osname"], "linux");
 

@@ -7,7 +7,7 @@ use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use serde_json::{Value, from_value, json};
 
 use crate::ctl::ends;
-use crate::support::{JOIN, Member, OURS, SKIP, Site, cloud_config, condition, gate};
+use crate::support::{JOIN, Member, OURS, SKIP, Site, cloud_config, condition, gate, given_labels};
 
 tests![
     a_host_sees_only_itself,
@@ -141,7 +141,7 @@ async fn a_token_stamps_what_no_host_can_claim() -> Result<()> {
     let plain = Site::empty(crate::shared().await?, "stamps").await?;
     let trusted = with_token(&plain, &["--label", &format!("{TRUSTED}=control-plane,site=north")]).await?;
     let stamped = trusted.host(&[SKIP, "--label=site=south"]).await?;
-    let labels = &plain.get("ByoHost", &stamped.name).await?["metadata"]["labels"];
+    let labels = &given_labels(&plain.get("ByoHost", &stamped.name).await?);
     ensure!(*labels == json!({TRUSTED: "control-plane", "site": "north"}), "{labels}");
     let reserved = plain.management.byohctl(&["token", "create", "--label", "cluster.x-k8s.io/cluster-name=c"]);
     ends(reserved.await?, 2, "belong to Cluster API")?;

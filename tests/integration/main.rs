@@ -37,6 +37,7 @@ mod credentials;
 mod ctl;
 mod e2e;
 mod enrollment;
+mod fleet;
 mod helm;
 mod identity;
 mod idle;
@@ -82,6 +83,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     ctl::tests,
     e2e::tests,
     enrollment::tests,
+    fleet::tests,
     helm::tests,
     identity::tests,
     idle::tests,

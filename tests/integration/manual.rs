@@ -122,7 +122,7 @@ async fn e2e_getting_started_and_operations_work_as_written() -> Result<()> {
     reader.until("kubectl get machinedeployment first-md-0 -o jsonpath={..maxSurge}", "0").await?;
 
     let worker = reader.worker().await?;
-    reader.run(&next(operations, "drain NODE")?.replace("NODE", &worker)).await?;
+    reader.run(&next(operations, "host reboot NAME")?.replace("NAME", &worker)).await?;
     reader.run(&next(operations, "host drain NAME")?.replace("NAME", &worker)).await?;
     reader.until_phases("Available Provisioned Provisioned").await?;
     reader.run(&next(operations, "host remove NAME")?.replace("NAME", &worker)).await?;

@@ -106,6 +106,12 @@ pub fn condition<'a>(object: &'a Value, r#type: &str) -> &'a Value {
     conditions.find(|condition| condition["type"] == r#type).unwrap_or(&Value::Null)
 }
 
+/// A ByoHost's labels, without those that follow from the hardware of the machine that runs the lab.
+pub fn given_labels(host: &Value) -> Value {
+    let labels = host["metadata"]["labels"].as_object().into_iter().flatten();
+    labels.filter(|(key, _)| !key.starts_with("hardware.byoh.")).map(|(key, value)| (key, value.clone())).collect()
+}
+
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

@@ -144,7 +144,8 @@ async fn live(guest: &Guest, kubernetes: &str, holds: &str) -> Result<()> {
     cluster.ask_a_service_by_name().await?;
     reached("a pod answers").await?;
 
-    guest.reboot().await?;
+    let reboot = ["host", "reboot", guest.name(), "--yes", "-n", &site.namespace];
+    site.management.byohctl(&reboot).within(2 * SLOW_STEP).ok().await?;
     cluster.ask_a_pod().await?;
     cluster.wait_for_hosts(&["Provisioned"]).await?;
     let as_a_node = "tail -n +2 /proc/swaps; sysctl -n kernel.panic net.ipv4.conf.all.route_localnet";

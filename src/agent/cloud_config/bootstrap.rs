@@ -241,7 +241,9 @@ impl Bootstrap {
             count.to_string().into(),
             self.sentinel.clone().into(),
         ];
-        let step = Step { name: list, script: SHELL, arguments, timeout: None, redactor, holds_output_open: true };
+        let transcript = Some(crate::agent::host::Transcript::new(runner.state_dir()));
+        let step =
+            Step { name: list, script: SHELL, arguments, timeout: None, redactor, transcript, holds_output_open: true };
         let mut shell = std::pin::pin!(runner.run(step));
         on_step(current);
         let mut announced = first + 1;

@@ -33,7 +33,7 @@ use crate::{
     client::{self, Backoff, Diagnose, describe},
 };
 
-const KEY_FILE: &str = "host.key";
+pub(super) const KEY_FILE: &str = "host.key";
 const SIGNING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The server does not know the token or certificate that asked.

@@ -104,6 +104,12 @@ pub fn forget(state_dir: &Path) -> io::Result<()> {
     remove_file(&credentials_path(state_dir))
 }
 
+/// Removes the host's key as well, so that it would enroll as another host.
+pub fn purge(state_dir: &Path) -> io::Result<()> {
+    forget(state_dir)?;
+    [certificate::KEY_FILE, ENROLLED_WITH].iter().try_for_each(|name| remove_file(&state_dir.join(name)))
+}
+
 pub struct Enrollment {
     flags: Arc<Flags>,
     key: Key,

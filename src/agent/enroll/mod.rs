@@ -82,7 +82,7 @@ pub async fn run(given: &Flags, timeout: Duration, force: bool) -> anyhow::Resul
     }
     let configured = configuration.save()?;
     let enabled = service.enable().await?;
-    let must_start = enrolled || !service::runs_with(&configuration.variables()).await?;
+    let must_start = enrolled || !service::runs_with(&configuration.variables(), &flags.state_dir).await?;
     let started = must_start.then(Timestamp::now);
     if must_start {
         service::restart().await?;

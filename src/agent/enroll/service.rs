@@ -2,9 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    env,
+    ffi::OsStr,
+    fs,
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -17,6 +19,7 @@ use crate::agent::{
         commands::ask,
         systemd::{self, Unit},
     },
+    launcher::Launcher,
     lock::HostLock,
 };
 
@@ -101,15 +104,27 @@ pub async fn agent_process() -> anyhow::Result<Option<PathBuf>> {
 }
 
 /// Whether the agent runs with these variables, from a binary that has not been replaced since.
-pub async fn runs_with(variables: &BTreeMap<String, String>) -> anyhow::Result<bool> {
+pub async fn runs_with(variables: &BTreeMap<String, String>, state_dir: &Path) -> anyhow::Result<bool> {
     let Some(process) = agent_process().await? else { return Ok(false) };
     let environment = fs::read(process.join("environ")).unwrap_or_default();
     let has = |(name, value)| {
         let variable = format!("{name}={value}");
         environment.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes())
     };
+    Ok(variables.iter().all(has) && runs_the_installed_binary(&process, state_dir))
+}
+
+/// The path by which it was started may be a link that now leads to another file.
+fn runs_the_installed_binary(process: &Path, state_dir: &Path) -> bool {
+    let command = fs::read(process.join("cmdline")).unwrap_or_default();
+    let started_as = Path::new(OsStr::from_bytes(command.split(|byte| *byte == 0).next().unwrap_or_default()));
     // The kernel adds " (deleted)" to the name of a binary that was replaced.
-    Ok(variables.iter().all(has) && fs::read_link(process.join("exe")).is_ok_and(|program| program.exists()))
+    let Some(running) = fs::read_link(process.join("exe")).ok().filter(|program| program.exists()) else {
+        return false;
+    };
+    !started_as.is_absolute()
+        || started_as.canonicalize().is_ok_and(|installed| installed == running)
+        || Launcher::new(state_dir).was_chosen_by(started_as)
 }
 
 pub async fn restart() -> anyhow::Result<()> {

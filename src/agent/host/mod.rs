@@ -3,10 +3,13 @@
 //! Nothing here talks to an API server. Each type that is given a directory keeps its records under a name of its own
 //! inside it, so they can all share one.
 
+pub mod boot;
+mod detached;
 pub mod disk;
 mod facts;
 mod failure;
 mod files;
+pub mod hardware;
 mod ledger;
 mod lines;
 mod mounts;
@@ -20,7 +23,9 @@ mod proxy;
 mod redact;
 mod runner;
 pub mod sysctl;
+mod transcript;
 
+pub use detached::detached;
 pub use facts::{Facts, Interface};
 pub use failure::StepFailure;
 pub use files::{Owner, create_directory, edit_file, remove_all};
@@ -31,7 +36,8 @@ pub use node_network::{NetworkChoice, NodeNetwork};
 pub use paths::{pin, resolve as resolve_links};
 pub use proxy::ProxyBypass;
 pub use redact::Redactor;
-pub use runner::{Runner, Step};
+pub use runner::{LAUNCHER_VARIABLE, Runner, Step};
+pub use transcript::Transcript;
 
 #[cfg(test)]
 pub mod testing {

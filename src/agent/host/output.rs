@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
-use super::Redactor;
 use super::failure::shorten;
+use super::{Redactor, Transcript};
 
 /// A longer line is left out whole: cut short, it could end in half a secret that no pattern knows.
 const MAX_LINE_BYTES: usize = 16 * 1024;
@@ -25,14 +25,22 @@ pub(super) struct Output {
 struct Lines {
     step: String,
     redactor: Redactor,
+    transcript: Option<Transcript>,
     partial: Vec<u8>,
     last: VecDeque<String>,
     logged: usize,
 }
 
 impl Output {
-    pub fn new(step: &str, pipe: pipe::Receiver, redactor: Redactor) -> Self {
-        let lines = Lines { step: step.to_owned(), redactor, partial: Vec::new(), last: VecDeque::new(), logged: 0 };
+    pub fn new(step: &str, pipe: pipe::Receiver, redactor: Redactor, transcript: Option<Transcript>) -> Self {
+        let lines = Lines {
+            step: step.to_owned(),
+            redactor,
+            transcript,
+            partial: Vec::new(),
+            last: VecDeque::new(),
+            logged: 0,
+        };
         Self { pipe, lines }
     }
 
@@ -55,6 +63,7 @@ impl Output {
         }
         self.lines.end_line();
         let last = self.lines.last.drain(..).collect();
+        self.lines.transcript = None;
         // A daemon that the step started may still write here, and would die of a closed pipe.
         tokio::spawn(async move { self.follow().await });
         last
@@ -85,6 +94,7 @@ impl Lines {
         self.logged = self.logged.saturating_add(1);
         if self.logged <= MAX_LOGGED_LINES {
             tracing::info!(step = self.step, "{line}");
+            self.transcript.iter().for_each(|transcript| transcript.add(&line));
         } else if self.logged == MAX_LOGGED_LINES + 1 {
             tracing::warn!(step = self.step, "output past {MAX_LOGGED_LINES} lines is not logged");
         }

@@ -12,12 +12,14 @@ use tokio::process::{Child, Command};
 use super::output::Output;
 use super::processes::{Family, MARK_VARIABLE};
 use super::proxy::{NO_PROXY_VARIABLES, ProxyBypass};
-use super::{Redactor, StepFailure, disk};
+use super::{Redactor, StepFailure, Transcript, disk};
 
 const DEFAULT_RESET_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
-/// What systemd tells the agent alone.
-const AGENT_VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC"];
+/// In an agent that the installed binary has started: that binary's path.
+pub const LAUNCHER_VARIABLE: &str = "BYOH_AGENT_LAUNCHER";
+/// What systemd and the launcher tell the agent alone.
+const AGENT_VARIABLES: [&str; 4] = ["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", LAUNCHER_VARIABLE];
 
 #[derive(Clone, Debug)]
 pub struct Runner {
@@ -36,6 +38,8 @@ pub struct Step<'a> {
     pub arguments: Vec<OsString>,
     pub timeout: Option<Duration>,
     pub redactor: Redactor,
+    /// Gets the redacted output too.
+    pub transcript: Option<Transcript>,
     /// Gives the script the reading end of its own output as standard input, to hold and never read. If the agent
     /// dies, the script's commands are then not killed by their next write.
     pub holds_output_open: bool,
@@ -96,7 +100,7 @@ impl Runner {
     pub async fn run(&self, step: Step<'_>) -> Result<(), StepFailure> {
         let failed = |error| StepFailure::new(step.name, error);
         let (running, mut child, pipe) = self.spawn(&step).map_err(failed)?;
-        let mut output = Output::new(step.name, pipe, step.redactor);
+        let mut output = Output::new(step.name, pipe, step.redactor, step.transcript);
         // Dropped before the pipe, whose closing could kill the shell and so hide whose its children are.
         let mut running = running;
         let exit = async {

@@ -5,7 +5,7 @@
 
 pub(super) mod binaries;
 pub(super) mod commands;
-mod containerd;
+pub mod containerd;
 mod kernel;
 mod kubelet;
 mod pre_install;
@@ -73,6 +73,7 @@ impl<'a> Installation<'a> {
         step("downloading");
         let binaries = artifacts::fetch(plan, &earlier.wanted(), cache).await?;
         if !is_recorded {
+            containerd::note_data_directory(self.runner.state_dir(), &earlier.containerd);
             let recorded = disk::write_record(&self.record_path(), &earlier).map_err(disk::at(&self.dir));
             recorded.map_err(|error| StepFailure::new("recording the host's state", error))?;
         }

@@ -7,21 +7,20 @@ use std::{convert::Infallible, fs, future, time::Duration};
 
 use tokio::time::sleep;
 
-use super::kubeadm;
 use crate::agent::{flags::system_hostname, host::node};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Runs beside kubeadm, and stops the API server once if etcd's manifest changes. A failure only costs time.
 pub async fn restart_with_etcd() -> Infallible {
-    let read = || fs::read(kubeadm::manifest("etcd")).ok();
+    let read = || fs::read(node::ETCD_POD).ok();
     if let Some(old) = read() {
         while read().as_ref() == Some(&old) {
             sleep(POLL_INTERVAL).await;
         }
         let pod = format!("kube-apiserver-{}", node::node_name(&system_hostname()));
         match node::stop_static_pod("kube-system", &pod).await {
-            Ok(()) => tracing::info!("stopped the API server while etcd is replaced"),
+            Ok(was_running) => tracing::info!(was_running, "stopped the API server while etcd is replaced"),
             Err(failure) => tracing::warn!("the API server will be away for longer: {failure}"),
         }
     }

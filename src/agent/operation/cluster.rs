@@ -18,6 +18,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// A new kubelet may make the static pods again, a few seconds after it has reported the node as Ready.
+pub const MIN_READY: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Requests hang while etcd is away.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);

@@ -12,7 +12,7 @@ use crate::{
     },
     api::{
         host::{Claim, HostSpec, Stage},
-        operation::{Operation, OperationStatus, OperationType, UpgradeNode},
+        operation::{Operation, OperationStatus, OperationType, Reboot, UpgradeNode},
     },
 };
 
@@ -23,6 +23,7 @@ const REMEMBERED: usize = 64;
 #[serde(default, rename_all = "camelCase")]
 pub struct Entries {
     pub running: Option<RunningUpgrade>,
+    pub reboot: Option<RunningReboot>,
     /// Oldest first.
     pub finished: Vec<OperationStatus>,
 }
@@ -35,6 +36,16 @@ pub struct RunningUpgrade {
     pub claim: Claim,
     pub parameters: UpgradeNode,
     pub step: UpgradeStep,
+}
+
+/// A Reboot, from the start of the owner's executable until the next boot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RunningReboot {
+    pub id: String,
+    pub parameters: Reboot,
+    pub boot_id: String,
+    pub has_run_hook: bool,
 }
 
 /// Each step can be repeated. A release may come between any two.
@@ -59,13 +70,26 @@ pub enum UpgradeStep {
 pub enum Next<'a> {
     Wait,
     Start(&'a Operation),
+    /// The upgrade that is running.
     Resume,
-    Fail { id: String, cause: &'static str },
+    /// For the operation with this ID.
+    Reboot(&'a str),
+    ConfirmReboot(RunningReboot),
+    Fail {
+        id: String,
+        cause: &'static str,
+    },
 }
 
 impl Entries {
     /// `claim` is the one in the claims' journal, whose own steps come first.
-    pub fn next<'a>(&self, spec: Option<&'a HostSpec>, claim: Option<&Record>) -> Next<'a> {
+    pub fn next<'a>(
+        &self,
+        spec: Option<&'a HostSpec>,
+        claim: Option<&Record>,
+        forbidden: &[OperationType],
+        boot_id: &str,
+    ) -> Next<'a> {
         let is_node_of = |id: &str| claim.is_some_and(|it| it.holder.id == id && it.stage == Stage::Provisioned);
         if let Some(running) = &self.running {
             return match is_node_of(&running.claim.holder.id) {
@@ -73,25 +97,52 @@ impl Entries {
                 false => Next::Fail { id: running.id.clone(), cause: "the host was released" },
             };
         }
-        let Some(operation) =
-            spec.and_then(|spec| spec.operation.as_ref()).filter(|it| self.result_of(&it.id).is_none())
-        else {
-            return Next::Wait;
-        };
+        let requested = spec.and_then(|spec| spec.operation.as_ref()).filter(|it| self.result_of(&it.id).is_none());
+        if let Some(reboot) = &self.reboot {
+            let fail = |cause| Next::Fail { id: reboot.id.clone(), cause };
+            match (reboot.boot_id != boot_id, reboot.has_run_hook) {
+                (true, true) => return Next::ConfirmReboot(reboot.clone()),
+                (true, false) => return fail("the host went down while /etc/byoh/pre-reboot ran"),
+                // The node may be back in service by now, so it takes the management cluster's word to go on.
+                (false, _) if spec.is_none() => return Next::Wait,
+                (false, _) if requested.is_none_or(|it| it.id != reboot.id) => {
+                    return fail("the request was taken back");
+                }
+                (false, _) => {}
+            }
+        }
+        let Some(operation) = requested else { return Next::Wait };
         let fail = |cause| Next::Fail { id: operation.id.clone(), cause };
-        let is_claim_in_spec =
-            spec.and_then(|spec| spec.claim.as_ref()).is_some_and(|it| it.holder.id == operation.claim_id);
+        let in_spec = spec.and_then(|spec| spec.claim.as_ref());
+        let is_its_node =
+            in_spec.is_some_and(|it| it.holder.id == operation.claim_id) && is_node_of(&operation.claim_id);
+        let is_free = in_spec.is_none() && claim.is_none();
         match operation.r#type {
             OperationType::Unknown => fail("this agent does not know that type of operation. Upgrade the agent"),
+            r#type if forbidden.contains(&r#type) => {
+                fail("the host's owner has forbidden it, with --forbid-operations")
+            }
             OperationType::Prepare if operation.kubernetes_version().is_none() => {
                 fail("prepare.kubernetesVersion is not set")
             }
             OperationType::UpgradeNode if operation.upgrade_node.is_none() => fail("upgradeNode is not set"),
-            OperationType::UpgradeNode if !(is_claim_in_spec && is_node_of(&operation.claim_id)) => {
+            OperationType::UpgradeNode
+            | OperationType::RenewCertificates
+            | OperationType::SnapshotEtcd
+            | OperationType::RestoreEtcd
+                if !is_its_node =>
+            {
                 fail("the host is not the node of the claim in claimID")
             }
+            OperationType::Reboot if !(is_its_node || is_free) => {
+                fail("the host has another claim than the one in claimID")
+            }
+            OperationType::Purge if !is_free => fail("the host has a claim"),
+            OperationType::Reboot if self.reboot.as_ref().is_some_and(|it| it.has_run_hook) => {
+                Next::Reboot(&operation.id)
+            }
             _ if operation.kubernetes_version().is_some() && operation.plan_secret.is_empty() => Next::Wait,
-            OperationType::Prepare | OperationType::UpgradeNode => Next::Start(operation),
+            _ => Next::Start(operation),
         }
     }
 
@@ -120,9 +171,14 @@ impl Journal {
         self.save()
     }
 
+    pub fn advance_reboot(&mut self, reboot: RunningReboot) -> Result<(), StepFailure> {
+        self.entries.reboot = Some(reboot);
+        self.save()
+    }
+
     pub fn finish(&mut self, status: OperationStatus) {
-        let Entries { running, finished } = &mut self.entries;
-        *running = None;
+        let Entries { running, reboot, finished } = &mut self.entries;
+        (*running, *reboot) = (None, None);
         finished.push(status);
         finished.drain(..finished.len().saturating_sub(REMEMBERED));
         if let Err(failure) = self.save() {
@@ -157,8 +213,16 @@ mod tests {
             step: UpgradeStep::RestartKubelet,
         };
         let (new, running) = (&Entries::default(), &Entries { running: Some(running), ..Entries::default() });
-        let done =
-            &Entries { finished: vec![OperationStatus { id: "op".into(), ..Default::default() }], running: None };
+        let done = &Entries {
+            finished: vec![OperationStatus { id: "op".into(), ..Default::default() }],
+            ..Entries::default()
+        };
+        let rebooting = |boot_id: &str, has_run_hook| {
+            let reboot =
+                RunningReboot { id: "op".into(), parameters: Reboot::default(), boot_id: boot_id.into(), has_run_hook };
+            Entries { reboot: Some(reboot), ..Entries::default() }
+        };
+        let of = |r#type: &str, claim_id: &str| Some(json!({"type": r#type, "claimID": claim_id}));
         for (entries, operation, in_journal, expected) in [
             (new, None, node, "Wait"),
             (new, Some(prepare("")), None, "Wait"),
@@ -169,6 +233,17 @@ mod tests {
             (new, Some(upgrade.clone()), Some(("a", Stage::Installing)), "Fail"),
             (new, Some(json!({"type": "Dance"})), node, "Fail"),
             (new, Some(json!({"type": "Prepare"})), node, "Fail"),
+            (new, of("UpgradeAgent", "a"), node, "Fail"),
+            (new, of("Purge", ""), node, "Fail"),
+            (new, of("RestoreEtcd", "b"), node, "Fail"),
+            (new, of("Reboot", ""), node, "Fail"),
+            (new, of("Reboot", "a"), node, "Start"),
+            (&rebooting("now", false), of("Reboot", "a"), node, "Start"),
+            (&rebooting("now", true), of("Reboot", "a"), node, "Reboot"),
+            (&rebooting("now", true), None, node, "Wait"),
+            (&rebooting("now", true), of("Reboot", "a"), None, "Fail"),
+            (&rebooting("earlier", false), of("Reboot", "a"), node, "Fail"),
+            (&rebooting("earlier", true), None, node, "ConfirmReboot"),
             (running, None, node, "Resume"),
             (running, Some(prepare("plan")), node, "Resume"),
             (running, Some(upgrade.clone()), releasing, "Fail"),
@@ -179,7 +254,8 @@ mod tests {
                 serde_json::from_value::<HostSpec>(json!({"claim": claim("a"), "operation": operation})).unwrap()
             });
             let record = in_journal.map(|(id, stage)| Record::new(&parse(id), stage));
-            let next = format!("{:?}", entries.next(spec.as_ref(), record.as_ref()));
+            let next =
+                format!("{:?}", entries.next(spec.as_ref(), record.as_ref(), &[OperationType::UpgradeAgent], "now"));
             assert!(next.starts_with(expected), "{next} for {spec:?} with {in_journal:?}");
         }
     }

@@ -13,12 +13,14 @@ use super::cluster;
 use crate::{
     agent::host::{
         Runner, Step, StepFailure, disk,
-        node::{self, API_SERVER_POD, STATIC_PODS},
+        node::{
+            self, API_SERVER_POD,
+            control_plane::{COMPONENTS, manifest},
+        },
     },
     api::{operation::UpgradeNode, version::KubernetesVersion},
 };
 
-const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 /// kubeadm gives each component five minutes, and must have the time to roll back.
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// The first with the configuration format v1beta4.
@@ -31,10 +33,6 @@ pub fn components() -> impl Iterator<Item = &'static str> {
 
 pub fn manifests() -> impl Iterator<Item = PathBuf> {
     components().map(manifest)
-}
-
-pub fn manifest(component: &str) -> PathBuf {
-    Path::new(STATIC_PODS).join(component).with_extension("yaml")
 }
 
 /// Whether any component of the control plane has this version.
@@ -91,7 +89,7 @@ pub async fn upgrade_node(runner: &Runner, kubeadm: &Path, parameters: &UpgradeN
     run(runner, "kubeadm upgrade node", kubeadm, arguments.into_iter().map(Into::into)).await
 }
 
-async fn run(
+pub async fn run(
     runner: &Runner,
     name: &str,
     kubeadm: &Path,

@@ -1,28 +1,38 @@
 //! Carries out `spec.operation`, one step at a time. No operation resets the host, whatever fails.
 
+mod agent;
 mod api_server;
+mod certificates;
 mod cluster;
 mod etcd;
 mod journal;
 mod kubeadm;
 mod kubelet_flags;
+mod purge;
+mod reboot;
 mod upgrade;
 
-use std::path::{Path, PathBuf};
+use std::{path::PathBuf, sync::Arc};
 
-pub use self::journal::Next;
 use self::{
-    journal::{Journal, RunningUpgrade, UpgradeStep},
+    etcd::restore::Restore,
+    journal::{Journal, RunningReboot, RunningUpgrade, UpgradeStep},
     upgrade::NodeUpgrade,
 };
+pub use self::{
+    etcd::{schedule::Schedule, store::Store},
+    journal::Next,
+    purge::stop_agent,
+};
 use super::{
-    host::Runner,
+    flags::Flags,
+    host::{Runner, StepFailure, sysctl},
     install::{self, Installation},
     journal::Record,
 };
 use crate::{
     api::{
-        host::{Claim, HostSpec},
+        host::{ByoHost, Claim, HostSpec},
         operation::{Operation, OperationPhase, OperationStatus, OperationType},
         text::printable,
     },
@@ -32,10 +42,15 @@ use crate::{
 /// Told of the step that is running.
 pub type Observer = Box<dyn Fn(OperationStatus) + Send + Sync>;
 
+/// Told of the step that starts.
+type OnStep<'a> = &'a (dyn Fn(&str) + Sync);
+
 pub struct Operations {
     journal: Journal,
-    cache: PathBuf,
+    flags: Arc<Flags>,
     observer: Observer,
+    /// The Purge that has succeeded. The agent stops once it has reported that.
+    pub purged_by: Option<String>,
 }
 
 /// Where an operation runs.
@@ -46,19 +61,19 @@ pub struct Workplace<'a> {
 }
 
 impl Operations {
-    pub fn new(state_dir: &Path, cache: &Path, observer: Observer) -> Self {
-        Self { journal: Journal::open(state_dir), cache: cache.into(), observer }
+    pub fn new(flags: Arc<Flags>, observer: Observer) -> Self {
+        Self { journal: Journal::open(&flags.state_dir), flags, observer, purged_by: None }
     }
 
     pub fn next<'a>(&self, spec: Option<&'a HostSpec>, claim: Option<&Record>) -> Next<'a> {
-        self.journal.entries.next(spec, claim)
+        self.journal.entries.next(spec, claim, &self.flags.forbid_operations, &sysctl::boot_id())
     }
 
     /// The result of the operation in the spec, or else of the last one. `None` while one is running.
     pub fn result(&self, spec: Option<&HostSpec>) -> Option<OperationStatus> {
         let entries = &self.journal.entries;
         let of_spec = spec.and_then(|spec| entries.result_of(&spec.operation.as_ref()?.id));
-        of_spec.or(entries.finished.last()).filter(|_| entries.running.is_none()).cloned()
+        of_spec.or(entries.finished.last()).filter(|_| entries.running.is_none() && entries.reboot.is_none()).cloned()
     }
 
     /// The claim of the upgrade that is running.
@@ -66,20 +81,91 @@ impl Operations {
         self.journal.entries.running.as_ref().map(|running| &running.claim)
     }
 
-    /// Whether the next step may be dropped halfway, since it only downloads or waits.
-    pub fn is_interruptible(&self) -> bool {
-        self.journal.entries.running.as_ref().is_none_or(|running| match running.step {
-            UpgradeStep::SnapshotEtcd | UpgradeStep::Verify { .. } => true,
-            UpgradeStep::Kubeadm { .. } | UpgradeStep::RestartKubelet | UpgradeStep::RollBack { .. } => false,
-        })
+    /// Whether this step may be dropped halfway, since it only downloads, reads or waits.
+    pub fn is_interruptible(&self, next: &Next) -> bool {
+        match (next, &self.journal.entries.running) {
+            (Next::Start(operation), _) => match operation.r#type {
+                OperationType::Prepare
+                | OperationType::UpgradeNode
+                | OperationType::UpgradeAgent
+                | OperationType::SnapshotEtcd
+                | OperationType::Unknown => true,
+                OperationType::Reboot
+                | OperationType::RenewCertificates
+                | OperationType::RestoreEtcd
+                | OperationType::Purge => false,
+            },
+            (_, Some(running)) => match running.step {
+                UpgradeStep::SnapshotEtcd | UpgradeStep::Verify { .. } => true,
+                UpgradeStep::Kubeadm { .. } | UpgradeStep::RestartKubelet | UpgradeStep::RollBack { .. } => false,
+            },
+            (_, None) => true,
+        }
     }
 
     pub fn fail(&mut self, id: &str, cause: &str) {
         self.finish(id, Err(cause.into()), false);
     }
 
+    /// Does all of an operation that can simply be repeated after a crash, or the first step of any other.
+    pub async fn start(&mut self, operation: &Operation, host: &ByoHost, plan: Option<&Plan>, at: Workplace<'_>) {
+        let on_step: OnStep = &|step| self.report(&operation.id, step);
+        let text = |failure: StepFailure| failure.to_string();
+        let result = match (operation.r#type, &operation.upgrade_agent, &operation.restore_etcd, &at.claim_directory) {
+            (OperationType::Prepare | OperationType::UpgradeNode, ..) => {
+                return self.start_upgrade(operation, host.spec.claim.as_ref(), plan, at).await;
+            }
+            (OperationType::Reboot, ..) => return self.start_reboot(operation, at.runner).await,
+            (OperationType::UpgradeAgent, Some(parameters), ..) => {
+                agent::upgrade(&operation.id, parameters, &self.flags.state_dir, on_step).await
+            }
+            (OperationType::RenewCertificates, ..) => certificates::renew(at.runner, on_step).await.map_err(text),
+            (OperationType::SnapshotEtcd, .., Some(directory)) => {
+                on_step("taking a snapshot of etcd");
+                let store = Store::of(host, operation.snapshot_etcd.as_ref().map_or("", |it| &it.directory));
+                let saved = store.save(directory, None).await;
+                saved.map(|path| format!("saved {}", path.display())).map_err(|error| format!("{error:#}"))
+            }
+            (OperationType::RestoreEtcd, _, Some(parameters), Some(directory)) => {
+                Restore::new(directory, at.runner, on_step).run(parameters).await
+            }
+            (OperationType::Purge, ..) => purge::purge(&self.flags, at.runner, on_step).await.map_err(text),
+            (OperationType::UpgradeAgent | OperationType::SnapshotEtcd | OperationType::RestoreEtcd, ..)
+            | (OperationType::Unknown, ..) => Err("its parameters are not set".into()),
+        };
+        if operation.r#type == OperationType::Purge && result.is_ok() {
+            self.purged_by = Some(operation.id.clone());
+        }
+        self.finish(&operation.id, result, false);
+    }
+
+    /// The hook's start is recorded, so that one which reboots the host by itself does not run at each boot.
+    async fn start_reboot(&mut self, operation: &Operation, runner: &Runner) {
+        let (id, parameters) = (operation.id.clone(), operation.reboot.clone().unwrap_or_default());
+        let reboot = RunningReboot { id, parameters, boot_id: sysctl::boot_id(), has_run_hook: false };
+        let result = async {
+            self.journal.advance_reboot(reboot.clone())?;
+            reboot::run_hook(runner, &reboot.parameters, &|step| self.report(&reboot.id, step)).await?;
+            self.journal.advance_reboot(RunningReboot { has_run_hook: true, ..reboot.clone() })
+        };
+        if let Err(failure) = result.await {
+            self.fail(&operation.id, &failure.to_string());
+        }
+    }
+
+    /// Ends only if the host stays up.
+    pub async fn reboot(&mut self, id: &str, runner: &Runner) {
+        let failure = reboot::reboot(runner, &|step| self.report(id, step)).await;
+        self.fail(id, &failure.to_string());
+    }
+
+    pub async fn confirm_reboot(&mut self, reboot: &RunningReboot) {
+        let result = reboot::confirm(&reboot.parameters, &self.flags.state_dir).await;
+        self.finish(&reboot.id, result, false);
+    }
+
     /// Does all of a Prepare, or that part of an UpgradeNode which disturbs nothing.
-    pub async fn start(
+    async fn start_upgrade(
         &mut self,
         operation: &Operation,
         claim: Option<&Claim>,
@@ -96,19 +182,23 @@ impl Operations {
             at.claim_directory.as_ref().filter(is_upgradable).map(|it| NodeUpgrade::new(it, at.runner, &on_step));
         let upgrade = operation.upgrade_node.as_ref().filter(|_| operation.r#type == OperationType::UpgradeNode);
         let result = match (&node, claim.zip(upgrade), plan) {
-            (Some(node), Some((claim, parameters)), _) => match node.begin(parameters, plan, &self.cache).await {
-                Ok(step) => {
-                    let (id, claim, parameters) = (operation.id.clone(), claim.clone(), parameters.clone());
-                    return self.advance(RunningUpgrade { id, claim, parameters, step });
+            (Some(node), Some((claim, parameters)), _) => {
+                match node.begin(parameters, plan, self.flags.download_path.as_ref()).await {
+                    Ok(step) => {
+                        let (id, claim, parameters) = (operation.id.clone(), claim.clone(), parameters.clone());
+                        return self.advance(RunningUpgrade { id, claim, parameters, step });
+                    }
+                    Err(error) => Err(error),
                 }
-                Err(error) => Err(error),
-            },
+            }
             (Some(node), None, Some(plan)) => {
-                node.prepare(plan, &self.cache).await.map(|()| "downloaded, verified and pulled")
+                node.prepare(plan, self.flags.download_path.as_ref()).await.map(|()| "downloaded, verified and pulled")
             }
             (None, None, Some(plan)) => {
                 on_step("downloading");
-                install::upgrade::download(plan, &self.cache).await.map(|()| "downloaded and verified")
+                install::upgrade::download(plan, self.flags.download_path.as_ref())
+                    .await
+                    .map(|()| "downloaded and verified")
             }
             (None, Some(_), _) | (_, None, None) => return self.fail(&operation.id, "the host is not a node"),
         };

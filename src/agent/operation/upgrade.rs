@@ -6,15 +6,14 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use jiff::Timestamp;
 
 use super::{
     api_server,
-    cluster::{self, Expectation},
-    etcd,
+    cluster::{self, Expectation, MIN_READY},
+    etcd::snapshot,
     journal::UpgradeStep,
     kubeadm, kubelet_flags,
 };
@@ -36,8 +35,6 @@ use crate::{
 /// What kubeadm or we rewrite, and the old kubelet needs.
 const KUBELET_FILES: [&str; 2] = [KUBELET_FLAGS, "/var/lib/kubelet/config.yaml"];
 const PLAN: &str = "plan.json";
-/// A new kubelet may make the static pods again, a few seconds after it has reported the node as Ready.
-const MIN_READY: Duration = Duration::from_secs(15);
 
 pub struct NodeUpgrade<'a> {
     claim_directory: &'a Path,
@@ -66,7 +63,7 @@ impl<'a> NodeUpgrade<'a> {
         (self.on_step)("pulling images");
         kubeadm::pull_images(self.runner, &self.installation.staged_kubeadm()?, &plan.kubernetes_version, &self.dir)
             .await?;
-        Ok(etcd::check_room(self.claim_directory)?)
+        Ok(snapshot::check_room(self.claim_directory)?)
     }
 
     /// Gets all that the steps need onto the disk, and returns the first of them.
@@ -101,7 +98,8 @@ impl<'a> NodeUpgrade<'a> {
         let version = Some(parameters.kubernetes_version.as_str()).filter(|version| !version.is_empty());
         let next = match step {
             UpgradeStep::SnapshotEtcd => {
-                let saved = etcd::snapshot(self.claim_directory, &parameters.kubernetes_version, self.on_step).await;
+                let saved =
+                    snapshot::before_upgrade(self.claim_directory, &parameters.kubernetes_version, self.on_step).await;
                 saved.map(|()| Some(UpgradeStep::Kubeadm { has_started: false }))
             }
             UpgradeStep::Kubeadm { has_started } => {

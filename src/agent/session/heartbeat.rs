@@ -41,6 +41,7 @@ pub(super) async fn send(shared: Arc<Shared>) {
                 version = lease.metadata.resource_version;
                 shared.set_heartbeat(HeartbeatResult::Accepted);
                 metrics::heartbeat(HeartbeatResult::Accepted);
+                shared.renewed.notify_one();
                 if last_fault.take().is_some() {
                     tracing::info!("the management cluster answers again");
                     // A watch that was cut off may not find out for minutes.

@@ -2,6 +2,7 @@
 
 mod duplicate;
 mod heartbeat;
+mod inventory;
 mod status;
 
 use std::sync::Arc;
@@ -50,11 +51,13 @@ struct Shared {
     list_again: Notify,
     /// The last [`WatchedHost::lists`] after which the status was found or made right.
     reported: watch::Sender<u64>,
+    /// Told of each renewal of the Lease.
+    renewed: Notify,
     duplicates: Mutex<DuplicateDetector>,
 }
 
 impl Session<'_> {
-    /// Never returns.
+    /// Returns only in an agent on trial, once the management cluster has taken its status and its heartbeat.
     pub async fn run(&self) {
         metrics::certificate(self.credentials.renew_at, self.credentials.expires);
         let shared = Arc::new(Shared {
@@ -63,13 +66,20 @@ impl Session<'_> {
             heartbeat: self.heartbeat.clone(),
             list_again: Notify::new(),
             reported: watch::Sender::new(0),
+            renewed: Notify::new(),
             duplicates: Mutex::default(),
         });
         let mut tasks = JoinSet::new();
         tasks.spawn(watch_host(shared.clone()));
         tasks.spawn(heartbeat::send(shared.clone()));
         // A task's panic is passed on, and ends the agent.
-        tokio::join!(tasks.join_all(), status::keep_current(self, &shared));
+        let forever = async { tokio::join!(tasks.join_all(), status::keep_current(self, &shared)) };
+        let mut reported = shared.reported.subscribe();
+        let is_through = async { tokio::join!(shared.renewed.notified(), reported.wait_for(|lists| *lists > 0)) };
+        tokio::select! {
+            _ = forever => {}
+            _ = is_through, if self.flags.trial => {}
+        }
     }
 }
 

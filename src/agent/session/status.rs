@@ -6,7 +6,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Session, Shared, duplicate::resource_version};
+use super::{Session, Shared, duplicate::resource_version, inventory::Inventory};
 use crate::{
     agent::{
         channels::WorkerStatus,
@@ -16,6 +16,7 @@ use crate::{
     },
     api::{
         VERSION,
+        hardware::Boot,
         host::{AgentState, ByoHost, Feature, HostInfo, Interface, Report},
         names,
         operation::OperationType,
@@ -59,6 +60,7 @@ struct Reporter<'a> {
     shared: &'a Shared,
     instance: String,
     collector: PreflightCollector,
+    inventory: Inventory,
     limit: WriteLimit,
     backoff: Backoff,
     /// Our own last write, until the watch catches up with it.
@@ -73,6 +75,7 @@ pub(super) async fn keep_current(session: &Session<'_>, shared: &Shared) {
         shared,
         instance: instance(&Facts::gather().await),
         collector: PreflightCollector::default(),
+        inventory: Inventory::new(),
         limit: WriteLimit { full_at: Instant::now() },
         backoff: Backoff::for_requests(),
         written: None,
@@ -128,6 +131,7 @@ impl Reporter<'_> {
         // No DNS lookup here: a transient failure would flap the status.
         let endpoint = known.spec.claim.as_ref().and_then(|claim| claim.endpoint.parse().ok());
         let mut report = report(flags, facts, preflight_facts, endpoint, status);
+        self.inventory.add_to(&mut report, &flags.state_dir);
         if let Some(agent) = &mut report.agent {
             (agent.instance, agent.handover) = (self.instance.clone(), self.session.handover.borrow().clone());
         }
@@ -190,6 +194,7 @@ pub fn report(
             memory: Some(Quantity::bytes(facts.memory_bytes)),
             ephemeral_storage: Some(Quantity::bytes(facts.ephemeral_storage_bytes)),
         },
+        boot: Boot { kernel_version: facts.kernel_version, ..Boot::default() },
         agent_version: VERSION.into(),
         agent: Some(AgentState {
             carries: progress.carries,
@@ -201,10 +206,15 @@ pub fn report(
             preflight: Some(preflight_facts),
             node_ips: network.pinned.iter().map(IpAddr::to_string).collect(),
             declared_features: Feature::all(),
-            supported_operations: OperationType::supported(),
+            supported_operations: OperationType::names(OperationType::KNOWN),
+            forbidden_operations: OperationType::names(
+                OperationType::KNOWN.iter().filter(|it| flags.forbid_operations.contains(it)),
+            ),
+            etcd_snapshots: progress.etcd_snapshots,
             operation: progress.operation,
             ..AgentState::default()
         }),
+        ..Report::default()
     }
 }
 

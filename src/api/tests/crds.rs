@@ -10,6 +10,7 @@ use crate::api::{
     host::ByoHost,
     installer::{K8sInstallerConfig, K8sInstallerConfigTemplate},
     machine::{ByoMachine, ByoMachineTemplate},
+    maintenance::ByoMaintenance,
 };
 use crate::tests::reference;
 
@@ -69,7 +70,7 @@ fn crd<K: Resource + JsonSchema>(short_name: Option<&str>, mut columns: Vec<Valu
 
     let mut labels = json!({"cluster.x-k8s.io/v1beta1": "v1beta1", "cluster.x-k8s.io/v1beta2": "v1beta1"});
     // Nothing owns these, so `clusterctl move` would leave them behind.
-    if [ByoHost::KIND, K8sInstallerConfigTemplate::KIND].contains(&K::KIND) {
+    if [ByoHost::KIND, ByoMaintenance::KIND, K8sInstallerConfigTemplate::KIND].contains(&K::KIND) {
         labels["clusterctl.cluster.x-k8s.io/move"] = json!("");
     }
     let mut names = json!({
@@ -102,7 +103,7 @@ fn crd<K: Resource + JsonSchema>(short_name: Option<&str>, mut columns: Vec<Valu
     })
 }
 
-fn all() -> [Value; 8] {
+fn all() -> [Value; 9] {
     let cluster = || column("Cluster", r".metadata.labels.cluster\.x-k8s\.io/cluster-name");
     let paused = || column("Paused", r#".status.conditions[?(@.type=="Paused")].status"#);
     let host_columns = vec![
@@ -118,6 +119,7 @@ fn all() -> [Value; 8] {
         wide("CPU", ".status.capacity.cpu"),
         wide("Memory", ".status.capacity.memory"),
         wide("Agent", ".status.agentVersion"),
+        wide("Kernel", ".status.boot.kernelVersion"),
         wide("Message", &format!("{READY}.message")),
     ];
     let machine_columns = vec![
@@ -137,6 +139,11 @@ fn all() -> [Value; 8] {
         ready("Reason"),
         column("Expires", ".status.expiresAt"),
     ];
+    let count =
+        |name: &str| json!({"name": name, "type": "integer", "jsonPath": format!(".status.{}", name.to_lowercase())});
+    let mut maintenance_columns = vec![column("Action", ".spec.action"), column("Phase", ".status.phase")];
+    maintenance_columns
+        .extend(["Done", "Running", "Waiting", "Skipped"].map(count).into_iter().chain([ready("Message")]));
     [
         crd::<BootstrapKubeconfig>(None, token_columns),
         crd::<ByoCluster>(
@@ -147,6 +154,7 @@ fn all() -> [Value; 8] {
         crd::<ByoHost>(Some("byoh"), host_columns),
         crd::<ByoMachine>(Some("byom"), machine_columns),
         crd::<ByoMachineTemplate>(None, vec![]),
+        crd::<ByoMaintenance>(None, maintenance_columns),
         crd::<K8sInstallerConfig>(None, vec![cluster(), column("Ready", ".status.ready"), ready("Reason")]),
         crd::<K8sInstallerConfigTemplate>(None, vec![]),
     ]

@@ -12,11 +12,15 @@ use crate::{
     api::{
         Object,
         cluster::ByoCluster,
-        condition::{Condition, Conditions, HOST_READY, MATCHES_TEMPLATE, NODE_UP_TO_DATE, PAUSED, READY},
-        core::Machine,
+        condition::{
+            Condition, Conditions, ETCD_SNAPSHOT_SUCCEEDED, HOST_READY, MATCHES_TEMPLATE, NODE_UP_TO_DATE, PAUSED,
+            READY,
+        },
+        core::{Cluster, Machine},
         host::ByoHost,
         identity,
         machine::ByoMachine,
+        maintenance::{ByoMaintenance, RENEWAL_DAYS},
         names,
         reason::Reason,
     },
@@ -56,7 +60,13 @@ pub async fn check(session: &Session, kubernetes: Option<&str>) -> Vec<Finding> 
     findings.extend(survey("ByoHost", session.api_in(scope), |it| host(it, now)).await);
     findings.extend(survey("ByoMachine", session.api_in(scope), |it| byo_machine(it, now)).await);
     findings.extend(survey("ByoCluster", session.api_in(scope), |it| cluster(it, now)).await);
+    let jobs = survey("ByoMaintenance", session.api_in(scope), |it: &ByoMaintenance| {
+        readiness(it, &it.status.conditions, now)
+    });
+    findings.extend(jobs.await.into_iter().filter(|finding| finding.level != Level::Ok));
     if let Ok(Some(version)) = client::core_version(&session.client).await {
+        let restores = survey("Cluster", session.dynamic_api(scope, &version), restored_cluster).await;
+        findings.extend(restores.into_iter().filter(|finding| finding.level == Level::Problem));
         // Only stuck deletions of Machines are reported, so there is no `ok` finding for them.
         let deletions = survey("Machine", session.dynamic_api(scope, &version), |it| machine(it, now)).await;
         findings.extend(deletions.into_iter().filter(|finding| finding.level != Level::Ok));
@@ -114,8 +124,31 @@ fn readiness(object: &impl Object, conditions: &[Condition], now: Timestamp) -> 
 fn host(host: &ByoHost, now: Timestamp) -> Option<Finding> {
     match readiness(host, &host.status.conditions, now) {
         Some(finding) => Some(Finding { next: hosts::next_command(host), ..finding }),
-        None => host.spec.unschedulable.then(|| Level::Note.says("cordoned, so no new machine claims it")),
+        None => upkeep(host, now).or_else(|| {
+            let reason = Some(host.cordon_reason()).filter(|it| !it.is_empty()).map(|it| format!(": {it}"));
+            let cordoned = format!("cordoned, so no new machine claims it{}", reason.unwrap_or_default());
+            host.spec.unschedulable.then(|| Level::Note.says(cordoned))
+        }),
     }
+}
+
+/// What will hurt later on a host that is Ready.
+fn upkeep(host: &ByoHost, now: Timestamp) -> Option<Finding> {
+    let days_left = |expiry: Timestamp| expiry.duration_since(now).as_hours() / 24;
+    if let Some(expiry) = host.status.report.node_certificates_expire_at.filter(|it| days_left(*it) < RENEWAL_DAYS / 2)
+    {
+        let renew = format!("byohctl host renew-certificates {} -n {}", host.name(), host.ns());
+        return Some(
+            Level::Problem.says(format!("its control plane's certificates are good only until {expiry}")).next(renew),
+        );
+    }
+    let failing = host.condition(ETCD_SNAPSHOT_SUCCEEDED).filter(|condition| condition.is_false());
+    failing.map(|condition| Level::Problem.says(&condition.message))
+}
+
+fn restored_cluster(cluster: &Cluster) -> Option<Finding> {
+    cluster.annotation(names::RESTORING_ETCD).filter(|_| cluster.is_paused())?;
+    Some(Level::Problem.says("it is paused for `byohctl etcd restore`. Unless that is running, run it again"))
 }
 
 fn byo_machine(machine: &ByoMachine, now: Timestamp) -> Option<Finding> {
@@ -205,6 +238,13 @@ mod tests {
             assert_eq!(levels(|now| byo_machine(&from_value(object.clone()).unwrap(), now)), expected, "{object}");
             assert_eq!(levels(|now| cluster(&from_value(object.clone()).unwrap(), now)), expected, "{object}");
         }
+    }
+
+    #[test]
+    fn certificates_are_a_problem_in_their_last_30_days() {
+        let mut node = old(json!([test_fixtures::condition("Ready", "True", "Provisioned")]));
+        node["status"]["nodeCertificatesExpireAt"] = json!("1970-01-31T00:30:00Z");
+        assert_eq!(levels(|now| host(&from_value(node.clone()).unwrap(), now)), [None, PROBLEM]);
     }
 
     #[test]

@@ -22,22 +22,23 @@ use crate::{
     ctl::{
         failure::{INSTALL, is_webhook_down},
         session::Session,
+        version::PROVIDER,
         wait,
     },
 };
 
-const KINDS: [&str; 8] = [
+pub const KINDS: [&str; 9] = [
     "BootstrapKubeconfig",
     "ByoCluster",
     "ByoClusterTemplate",
     "ByoHost",
     "ByoMachine",
     "ByoMachineTemplate",
+    "ByoMaintenance",
     "K8sInstallerConfig",
     "K8sInstallerConfigTemplate",
 ];
 const LEADER_LEASE: &str = "controller-leader-election-caph";
-const PROVIDER: &str = "cluster.x-k8s.io/provider=infrastructure-byoh";
 const SEE_PODS: &str = "kubectl describe pods -A -l cluster.x-k8s.io/provider=infrastructure-byoh";
 
 pub async fn check(session: &Session, wait_args: Duration) -> Vec<Finding> {
@@ -68,7 +69,7 @@ async fn crds(session: &Session) -> CheckResult {
         return Ok(Level::Problem.says(format!("{} missing. Check --context, or {INSTALL}", missing.join(", "))));
     }
     // It is asked again here only so that a failure to find out is reported.
-    has_old_crds(session).await.map(|_| Level::Ok.says("all eight are installed"))
+    has_old_crds(session).await.map(|_| Level::Ok.says("all are installed"))
 }
 
 pub async fn has_old_crds(session: &Session) -> kube::Result<bool> {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use enrollment::Probes;
+pub use installation::KINDS;
 use serde::Serialize;
 use serde_json::json;
 
@@ -79,7 +80,7 @@ impl Finding {
     }
 }
 
-pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<&str>) -> Result<()> {
+async fn examine(session: &Session, wait_args: Duration, kubernetes: Option<&str>) -> Result<Vec<Finding>> {
     let version = session.client.apiserver_version().await.to("reach the API server")?;
     let server = Level::Ok.says(format!("{} at {}", version.git_version, session.config.cluster_url));
     let mut findings = vec![Finding::of("API server", Ok(server))];
@@ -109,11 +110,24 @@ pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<&str
     };
     probes.remove().await;
     findings.extend(checked?);
+    Ok(findings)
+}
 
+fn text(findings: &[Finding]) -> String {
+    findings.iter().map(|finding| finding.line() + "\n").collect()
+}
+
+/// What `run` prints.
+pub async fn report(session: &Session, wait_args: Duration) -> Result<String> {
+    Ok(text(&examine(session, wait_args, None).await?))
+}
+
+pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<&str>) -> Result<()> {
+    let findings = examine(session, wait_args, kubernetes).await?;
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     let (problems, unchecked) = (count(Level::Problem), count(Level::NotChecked));
     output::print(match session.format {
-        Format::Table => findings.iter().map(Finding::line).collect::<Vec<_>>().join("\n"),
+        Format::Table => text(&findings),
         format => output::serialize(&json!({"problems": problems, "findings": findings}), format)?,
     })?;
     match (problems, unchecked) {

@@ -5,6 +5,7 @@
 
 mod heartbeats;
 pub mod progress;
+mod purge;
 
 use std::collections::BTreeMap;
 
@@ -36,6 +37,8 @@ const SKIP_VOLUMES: &str = "machine.cluster.x-k8s.io/exclude-wait-for-node-volum
 pub enum Goal {
     Drain,
     Remove,
+    /// Purge the host before it is removed.
+    Purge,
 }
 
 struct Target {
@@ -65,7 +68,7 @@ pub async fn run(session: &Session, args: &DrainArgs, goal: Goal) -> Result<()> 
     // but one may have come while we asked, and etcd's health may have changed.
     let mut cordoned = Vec::new();
     for target in targets {
-        cordoned.push(hosts::set_cordon(session, &target.found.host, true).await?);
+        cordoned.push(hosts::set_cordon(session, &target.found.host, true, args.why.reason.as_deref()).await?);
     }
     let (targets, mut consequences) =
         plan(core, cordoned, args.force, goal, &mut heartbeats).await.context(ONLY_CORDONED)?;
@@ -84,6 +87,7 @@ pub async fn run(session: &Session, args: &DrainArgs, goal: Goal) -> Result<()> 
         match goal {
             Goal::Drain => drained(found),
             Goal::Remove => remove(session, found).await,
+            Goal::Purge => remove(session, purge::run(session, found, status_line).await?).await,
         }
     };
     outcomes.extend(wait::each(started, args.wait_args.timeout, finish).await);
@@ -147,9 +151,13 @@ fn decide(host: &ByoHost, holdings: &HostHolders, force: bool, goal: Goal) -> Re
         }
         _ => {}
     }
-    if goal == Goal::Remove {
+    let held = holdings.claim.as_ref().is_some_and(|holding| holding.byo_machine.is_some());
+    if goal == Goal::Purge {
+        purge::check(host, held)?;
+        consequences.push(purge::CONSEQUENCE.into());
+    }
+    if goal != Goal::Drain {
         consequences.push("its ByoHost will be deleted, which revokes its agent's access".into());
-        let held = holdings.claim.as_ref().is_some_and(|holding| holding.byo_machine.is_some());
         let requested = host.spec.claim.as_ref().is_some_and(|claim| claim.release.is_some());
         if progress::is_unreset(host) && hosts::is_offline(host) {
             consequences.push("its agent is offline, so the host will not be reset".into());

@@ -17,6 +17,7 @@ use crate::{
     api::{
         Object,
         core::{self, Cluster},
+        host::ByoHost,
         names,
     },
     client::Diagnose,
@@ -45,10 +46,19 @@ pub fn why_unsettled(item: &Item) -> Option<String> {
         Some(format!("{item} has no control plane yet. Wait for it; `byohctl doctor` says what it waits for"))
     } else if item.is(core::GROUP, "Machine") && item.text("/status/nodeRef/name").is_none() {
         Some(format!("{item} has no Node yet. Wait for it, or scale down if no host is free"))
+    } else if let Some(lock) = item.is_host().then(|| item.parse::<ByoHost>()?.maintenance_lock()).flatten() {
+        let (job, namespace) = (lock.maintenance, item.object.ns());
+        Some(format!(
+            "{item} is under maintenance. Run `byohctl maintenance pause {job} -n {namespace}`, and wait for the host"
+        ))
+    } else if item.is_cluster() && item.object.annotation(names::RESTORING_ETCD).is_some() {
+        Some(format!("the etcd of {item} is being restored. Finish `byohctl etcd restore` first"))
     } else if item.is(core::GROUP, "Machine")
         && [names::UPDATE_IN_PROGRESS, names::DISRUPTED].iter().any(|it| item.object.annotation(it).is_some())
     {
-        Some(format!("{item} is being updated in place. Wait for that; `kubectl get byomachines` shows how far it is"))
+        Some(format!(
+            "{item} is being updated in place, or maintained. Wait for that; `kubectl get byomachines,byomaintenances` shows how far it is"
+        ))
     } else if item.kind() == "ByoMachine" && item.text("/spec/pick/hostNamespace").is_some() {
         Some(format!("v0.5.0 gave {item} a host of another namespace, which cannot follow. Replace its Machine"))
     } else {

@@ -97,7 +97,8 @@ impl Item {
     /// Whether clusterctl would move it whatever it belongs to. Our own kinds have that label for the sake of a
     /// clusterctl that cannot tell which of them a cluster needs.
     pub fn has_move_label(&self) -> bool {
-        let by_kind = self.kind.has_move_label && !self.is(names::GROUP, "K8sInstallerConfigTemplate");
+        let by_kind = self.kind.has_move_label
+            && !["K8sInstallerConfigTemplate", "ByoMaintenance"].iter().any(|it| self.is(names::GROUP, it));
         !self.is_host() && (by_kind || [MOVE, MOVE_HIERARCHY].iter().any(|label| self.object.label(label).is_some()))
     }
 

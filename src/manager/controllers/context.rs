@@ -15,7 +15,7 @@ use kube::{
 use super::{
     fleet_metrics::FleetMetrics,
     metrics::Durations,
-    views::{AccessView, LeaseView, PendingCsr, trimmed},
+    views::{AccessView, LeaseView, PendingCsr, trimmed, trimmed_host},
 };
 use crate::{
     api::{
@@ -23,9 +23,11 @@ use crate::{
         bootstrap_kubeconfig::BootstrapKubeconfig,
         cluster::ByoCluster,
         core::{Cluster, CoreVersion, Machine, WatchFilter},
+        history,
         host::ByoHost,
         installer::K8sInstallerConfig,
         machine::{ByoMachine, ByoMachineTemplate},
+        maintenance::ByoMaintenance,
     },
     manager::{
         legacy::Legacy,
@@ -58,6 +60,7 @@ pub struct Context {
     pub templates: CachedApi<ByoMachineTemplate>,
     pub bootstrap_kubeconfigs: CachedApi<BootstrapKubeconfig>,
     pub installer_configs: CachedApi<K8sInstallerConfig>,
+    pub maintenances: CachedApi<ByoMaintenance>,
     pub roles: CachedApi<Role, AccessView>,
     pub role_bindings: CachedApi<RoleBinding, AccessView>,
     pub leases: CachedApi<Lease, LeaseView>,
@@ -98,6 +101,9 @@ pub struct Indexes {
     pub outdated_machines_by_cluster: Index,
     /// The ByoMachines that have `status.upgrade`, or its annotation.
     pub upgrades_by_cluster: Index,
+    pub maintenances_by_namespace: Index,
+    /// The hosts that a ByoMaintenance has locked.
+    pub locked_hosts_by_namespace: Index,
 }
 
 pub struct Queues {
@@ -110,6 +116,8 @@ pub struct Queues {
     pub csrs: Arc<Queue>,
     /// By Cluster.
     pub upgrades: Arc<Queue>,
+    /// By namespace.
+    pub maintenances: Arc<Queue>,
 }
 
 impl Context {
@@ -123,8 +131,9 @@ impl Context {
             installer_configs: Queue::new("K8sInstallerConfig"),
             csrs: Queue::new("CertificateSigningRequest"),
             upgrades: Queue::new("Upgrade"),
+            maintenances: Queue::new("ByoMaintenance"),
         };
-        let (hosts, byo_machines) = (CachedApi::new(&client, trimmed), CachedApi::new(&client, trimmed));
+        let (hosts, byo_machines) = (CachedApi::new(&client, trimmed_host), CachedApi::new(&client, trimmed));
         let (events, tasks) = (Events::start(client.clone()), Tasks::default());
         Self {
             scheduler: Scheduler::new(settings.host_offline_after, queues.machines.clone()),
@@ -144,6 +153,7 @@ impl Context {
             templates: CachedApi::new(&client, trimmed),
             bootstrap_kubeconfigs: CachedApi::new(&client, trimmed),
             installer_configs: CachedApi::new(&client, trimmed),
+            maintenances: CachedApi::new(&client, trimmed),
             roles: CachedApi::new(&client, AccessView::of_role),
             role_bindings: CachedApi::new(&client, AccessView::of_binding),
             leases: CachedApi::new(&client, LeaseView::of),
@@ -177,6 +187,16 @@ impl Context {
     pub fn host_held_by(&self, byo_machine: &ByoMachine) -> Option<ByoHost> {
         let key = ObjectKey::new(byo_machine.host_namespace(), &byo_machine.spec.pick.as_ref()?.host);
         self.hosts.get(&key).filter(|host| byo_machine.claim_on(host).is_some())
+    }
+
+    /// The cached Machine in the host's `spec.claim`.
+    pub fn machine_of(&self, host: &ByoHost) -> Option<Machine> {
+        self.machines.get(&ObjectKey::new(host.machine_namespace(), &host.holder()?.machine))
+    }
+
+    /// Updates a host's metadata and spec, and in the same write its history.
+    pub async fn update_host(&self, old: &ByoHost, new: &ByoHost) -> Result<ByoHost> {
+        self.hosts.update(old, &history::recorded(old, new, jiff::Timestamp::now())).await
     }
 
     /// The cluster's KubeadmControlPlane, from the API server. Null if it has none.

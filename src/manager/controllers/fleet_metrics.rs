@@ -9,9 +9,10 @@ use strum::VariantArray;
 
 use crate::{
     api::{
-        condition::{Condition, Conditions, ONLINE, PAUSED, READY},
+        condition::{Condition, Conditions, ETCD_SNAPSHOT_SUCCEEDED, ONLINE, PAUSED, READY},
         host::{ByoHost, Phase},
         machine::ByoMachine,
+        maintenance::{ByoMaintenance, MaintenancePhase},
         reason::Reason,
         upgrade::UpgradePhase,
     },
@@ -25,6 +26,11 @@ pub struct FleetMetrics(Mutex<Counts>);
 struct Counts {
     /// By phase, by whether offline, and by whether cordoned.
     hosts: BTreeMap<(Phase, bool, bool), i64>,
+    reboots_required: i64,
+    failing_snapshots: i64,
+    /// How many hosts' node certificates expire in each second.
+    certificates: BTreeMap<i64, i64>,
+    maintenances: BTreeMap<MaintenancePhase, i64>,
     machines: i64,
     upgrades: BTreeMap<UpgradePhase, i64>,
     /// For each reason, how many machines have not been Ready since each second.
@@ -34,6 +40,19 @@ struct Counts {
 /// The old and the new state of an object, each with what it adds to a count.
 fn weighed<K>(change: [Option<&K>; 2]) -> impl Iterator<Item = (&K, i64)> {
     change.into_iter().zip([-1, 1]).filter_map(|(object, weight)| Some((object?, weight)))
+}
+
+/// Keeps no second whose count is zero, so that the first key is the earliest time.
+fn add(by_second: &mut BTreeMap<i64, i64>, second: i64, weight: i64) {
+    let count = by_second.entry(second).or_default();
+    *count += weight;
+    if *count == 0 {
+        by_second.remove(&second);
+    }
+}
+
+fn by_phase<P: VariantArray + Copy + Ord + Into<&'static str>>(counts: &BTreeMap<P, i64>) -> Vec<(Labels, i64)> {
+    P::VARIANTS.iter().map(|&phase| (vec![("phase", phase.into())], counts.get(&phase).copied().unwrap_or(0))).collect()
 }
 
 /// Why a machine is not Ready, and since when.
@@ -47,12 +66,25 @@ fn wait_of(machine: &ByoMachine) -> Option<(Reason, i64)> {
 
 impl FleetMetrics {
     pub fn host_changed(&self, old_and_new: [Option<&ByoHost>; 2]) {
-        let hosts = &mut self.0.lock().hosts;
+        let counts = &mut *self.0.lock();
         for (host, weight) in weighed(old_and_new) {
             // The host controller has yet to write the first status.
             let phase = host.status.phase.unwrap_or(Phase::Pending);
             let offline = host.condition(ONLINE).is_some_and(Condition::is_false);
-            *hosts.entry((phase, offline, host.spec.unschedulable)).or_default() += weight;
+            *counts.hosts.entry((phase, offline, host.spec.unschedulable)).or_default() += weight;
+            let is_failing = host.condition(ETCD_SNAPSHOT_SUCCEEDED).is_some_and(Condition::is_false);
+            counts.failing_snapshots += weight * i64::from(is_failing);
+            counts.reboots_required += weight * i64::from(!host.status.report.boot.reboot_required.is_empty());
+            if let Some(expiry) = host.status.report.node_certificates_expire_at {
+                add(&mut counts.certificates, expiry.as_second(), weight);
+            }
+        }
+    }
+
+    pub fn maintenance_changed(&self, old_and_new: [Option<&ByoMaintenance>; 2]) {
+        let maintenances = &mut self.0.lock().maintenances;
+        for (job, weight) in weighed(old_and_new) {
+            *maintenances.entry(job.status.phase.unwrap_or(MaintenancePhase::Waiting)).or_default() += weight;
         }
     }
 
@@ -64,12 +96,7 @@ impl FleetMetrics {
                 *counts.upgrades.entry(phase).or_default() += weight;
             }
             let Some((reason, since)) = wait_of(machine) else { continue };
-            let waiting = counts.waiting.entry(reason.as_str()).or_default();
-            let count = waiting.entry(since).or_default();
-            *count += weight;
-            if *count == 0 {
-                waiting.remove(&since);
-            }
+            add(counts.waiting.entry(reason.as_str()).or_default(), since, weight);
         }
     }
 
@@ -90,9 +117,23 @@ impl FleetMetrics {
     }
 
     pub fn upgrades(&self) -> Vec<(Labels, i64)> {
-        let upgrades = &self.0.lock().upgrades;
-        let series = |phase: &UpgradePhase| (vec![("phase", phase.into())], upgrades.get(phase).copied().unwrap_or(0));
-        UpgradePhase::VARIANTS.iter().map(series).collect()
+        by_phase(&self.0.lock().upgrades)
+    }
+
+    pub fn maintenances(&self) -> Vec<(Labels, i64)> {
+        by_phase(&self.0.lock().maintenances)
+    }
+
+    pub fn reboots_required(&self) -> Vec<(Labels, i64)> {
+        vec![(Labels::new(), self.0.lock().reboots_required)]
+    }
+
+    pub fn failing_snapshots(&self) -> Vec<(Labels, i64)> {
+        vec![(Labels::new(), self.0.lock().failing_snapshots)]
+    }
+
+    pub fn first_certificate_expiry(&self) -> Vec<(Labels, i64)> {
+        self.0.lock().certificates.keys().take(1).map(|second| (Labels::new(), *second)).collect()
     }
 
     pub fn waiting(&self) -> Vec<(Labels, i64)> {
@@ -148,6 +189,23 @@ mod tests {
         }
         fleet.host_changed([old.as_ref(), None]);
         assert!(above_zero(fleet.hosts()).is_empty());
+    }
+
+    #[test]
+    fn the_first_certificate_to_expire_is_that_of_a_host_that_still_has_it() {
+        let [early, late] = [10, 20].map(|second| -> ByoHost {
+            serde_json::from_value(json!({"status": {"nodeCertificatesExpireAt": at(second)}})).unwrap()
+        });
+        let fleet = FleetMetrics::default();
+        for (change, expected) in [
+            ([None, Some(&late)], vec![" 20"]),
+            ([None, Some(&early)], vec![" 10"]),
+            ([Some(&early), None], vec![" 20"]),
+            ([Some(&late), None], vec![]),
+        ] {
+            fleet.host_changed(change);
+            assert_eq!(above_zero(fleet.first_certificate_expiry()), expected);
+        }
     }
 
     #[test]

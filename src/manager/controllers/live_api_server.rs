@@ -64,7 +64,7 @@ impl ApiServer for LiveApiServer<'_> {
     }
 
     async fn update_host(&self, old: &ByoHost, new: &ByoHost) -> Result<ByoHost> {
-        self.ctx.hosts.update(old, new).await
+        self.ctx.update_host(old, new).await
     }
 
     async fn update_byo_machine(&self, old: &ByoMachine, new: &ByoMachine) -> Result<ByoMachine> {

@@ -39,6 +39,18 @@ impl Metrics {
             register_reading(registry, name, help, move || fleet.lock().as_deref().map(read).unwrap_or_default());
         };
         count("hosts", "ByoHosts, by phase and by whether they are offline or cordoned.", FleetMetrics::hosts);
+        count("hosts_reboot_required", "ByoHosts that need a reboot.", FleetMetrics::reboots_required);
+        count(
+            "hosts_etcd_snapshot_failing",
+            "ByoHosts whose last scheduled snapshot failed.",
+            FleetMetrics::failing_snapshots,
+        );
+        count(
+            "node_certificate_expiry_timestamp_seconds",
+            "When the first certificate of any control plane expires.",
+            FleetMetrics::first_certificate_expiry,
+        );
+        count("maintenances", "ByoMaintenances, by phase.", FleetMetrics::maintenances);
         count("machines", "ByoMachines.", FleetMetrics::machines);
         count("machines_upgrading", "ByoMachines, by the phase of their upgrade in place.", FleetMetrics::upgrades);
         count("machines_waiting", "ByoMachines that are not Ready, by reason.", FleetMetrics::waiting);

@@ -7,11 +7,13 @@ mod context;
 mod csr;
 mod disruption;
 mod endpoint;
+mod events;
 mod fleet_metrics;
 mod host;
 mod installer_config;
 mod live_api_server;
 pub mod machine;
+pub mod maintenance;
 mod metrics;
 mod moved;
 mod plan;
@@ -41,6 +43,7 @@ pub async fn run(ctx: &Arc<Context>, metrics: &QueueMetrics, shutdown: &Cancella
         queues.bootstrap_kubeconfigs.run(2, |key| bootstrap_kubeconfig::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.installer_configs.run(8, |key| installer_config::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.upgrades.run(8, |key| upgrade::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.maintenances.run(4, |key| maintenance::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.csrs.run(4, |key| csr::reconcile(ctx.clone(), key), metrics, shutdown),
         shutdown.run_until_cancelled(ctx.legacy.revoke_cluster_roles(has_role_binding)),
     );

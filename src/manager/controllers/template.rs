@@ -6,7 +6,7 @@ use super::context::Context;
 use crate::api::{
     Object,
     core::Machine,
-    machine::{HostRequirements, MachineTemplateStatus, NodeInfo},
+    machine::{HostRequirements, MachineTemplateStatus, NodeCapacity, NodeInfo},
     quantity::{Quantity, Resources},
 };
 use crate::manager::{
@@ -31,20 +31,26 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
 /// What every host that suits the template has. Claimed hosts count too, so the answer stands while machines come and go.
 fn status<'a>(requirements: &HostRequirements, hosts: impl Iterator<Item = &'a Candidate>) -> MachineTemplateStatus {
     let request = HostRequest::new(requirements, &Machine::default());
-    let reported = hosts.filter(|host| host.capacity != [0; 3] && host.suits(&request));
-    let common = reported.map(|host| (host.capacity, host.architecture())).reduce(|(least, shared), (own, other)| {
-        (std::array::from_fn(|index| least[index].min(own[index])), if shared == other { shared } else { "" })
+    let reported: Vec<_> = hosts.filter(|host| host.capacity != [0; 3] && host.suits(&request)).collect();
+    let [nvidia_gpus, amd_gpus] = [0, 1].map(|vendor| {
+        let least = reported.iter().map(|host| host.gpus[vendor]).min();
+        least.filter(|count| *count > 0).map(|count| count.to_string()).unwrap_or_default()
     });
+    let common =
+        reported.iter().map(|host| (host.capacity, host.architecture())).reduce(|(least, shared), (own, other)| {
+            (std::array::from_fn(|index| least[index].min(own[index])), if shared == other { shared } else { "" })
+        });
     let ([cpu, memory, storage], architecture) =
         common.unwrap_or((requirements.min_resources.amounts(), &requirements.architecture));
     let bytes = |amount| (amount > 0).then(|| Quantity::bytes(amount));
+    // The autoscaler reads strings only.
+    let resources = Resources {
+        cpu: (cpu > 0).then(|| Quantity::Text(cpu.to_string())),
+        memory: bytes(memory),
+        ephemeral_storage: bytes(storage),
+    };
     MachineTemplateStatus {
-        // The autoscaler reads strings only.
-        capacity: Resources {
-            cpu: (cpu > 0).then(|| Quantity::Text(cpu.to_string())),
-            memory: bytes(memory),
-            ephemeral_storage: bytes(storage),
-        },
+        capacity: NodeCapacity { resources, nvidia_gpus, amd_gpus },
         node_info: NodeInfo {
             architecture: if ARCHITECTURES.contains(&architecture) { architecture.into() } else { String::new() },
             operating_system: "linux".into(),
@@ -63,7 +69,8 @@ mod tests {
         let hosts = [(8, "8Gi", "amd64"), (4, "16Gi", "amd64"), (2, "64Gi", "arm64"), (0, "0", "")];
         let hosts = hosts.map(|(cpu, memory, architecture)| {
             let (capacity, info) = (json!({"cpu": cpu, "memory": memory}), json!({"architecture": architecture}));
-            let status = json!({"agent": {"skipInstallation": true}, "capacity": capacity, "hostinfo": info});
+            let mut status = json!({"agent": {"skipInstallation": true}, "capacity": capacity, "hostinfo": info});
+            status["hardware"] = json!({"gpus": vec![json!({"vendor": "NVIDIA"}); cpu / 4]});
             Candidate::of(&from_value(json!({"status": status})).unwrap(), true)
         });
         let published = |requirements: Value| {
@@ -73,7 +80,7 @@ mod tests {
         assert_eq!(published(json!({})), json!([{"cpu": "2", "memory": "8388608Ki"}, ""]));
         assert_eq!(
             published(json!({"minResources": {"cpu": 3}})),
-            json!([{"cpu": "4", "memory": "8388608Ki"}, "amd64"])
+            json!([{"cpu": "4", "memory": "8388608Ki", "nvidia.com/gpu": "1"}, "amd64"])
         );
         let unmet = json!({"minResources": {"cpu": 64}, "architecture": "s390x"});
         assert_eq!(published(unmet), json!([{"cpu": "64"}, "s390x"]));

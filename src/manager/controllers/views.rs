@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{
+        history,
         host::ByoHost,
         identity::{self, AGENT_GROUP, TOKEN_GROUP, is_requested_by_group, request_condition},
     },
@@ -27,6 +28,14 @@ pub fn trimmed<K: Resource>(mut object: K) -> K {
         annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
     }
     object
+}
+
+/// Leaves out what only `byohctl` reads.
+pub fn trimmed_host(host: ByoHost) -> ByoHost {
+    let mut host = trimmed(host);
+    host.metadata.annotations.iter_mut().for_each(|it| it.retain(|key, _| !key.starts_with(history::ENTRY_PREFIX)));
+    (host.status.answer, host.status.report.hardware) = (None, host.status.report.hardware.summary());
+    host
 }
 
 /// A host's Role, RoleBinding or Lease: whose it is, and enough to tell whether it needs to be applied again.

@@ -33,6 +33,7 @@ pub fn diagnosis(hosts: &HostIndex, request: &HostRequest) -> String {
             FilterReason::Cordoned => "cordoned",
             FilterReason::Kept => "kept for a rollout",
             FilterReason::Paused => "paused",
+            FilterReason::Maintenance => "under maintenance",
             FilterReason::ForeignNode => "already a node of something else",
             FilterReason::Obstacle => "reporting a problem",
             FilterReason::Duplicate => "shared by two hosts",

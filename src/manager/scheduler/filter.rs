@@ -9,8 +9,10 @@ use crate::api::{
     Object,
     agent_protocol::InstallMode,
     cluster_network::{Overlap, overlap},
+    hardware::{AMD, NVIDIA},
     host::{ByoHost, Feature},
     names,
+    operation::{OperationPhase, OperationType},
     preflight::{self, Check, Scope},
     reason::Reason,
 };
@@ -37,6 +39,8 @@ pub struct Candidate {
     pub(super) labels: Box<[Label]>,
     /// CPUs, bytes of memory and bytes of storage.
     pub capacity: [u64; 3],
+    /// GPUs of NVIDIA, and of AMD.
+    pub gpus: [u16; 2],
     pub(super) addresses: Box<[IpNet]>,
     pub(super) installation: InstallMode,
     pub(super) runs_reset_commands: bool,
@@ -79,6 +83,7 @@ pub(super) enum FilterReason {
     Cordoned,
     Kept,
     Paused,
+    Maintenance,
     ForeignNode,
     Duplicate,
     Obstacle,
@@ -100,12 +105,15 @@ fn exclusion(host: &ByoHost) -> Option<FilterReason> {
     if let Some(claim) = &host.spec.claim {
         return Some(if claim.release.is_some() { FilterReason::Releasing } else { FilterReason::Claimed });
     }
+    let is_purged = host.spec.operation.as_ref().is_some_and(|it| it.r#type == OperationType::Purge)
+        && host.operation_answer().is_none_or(|answer| answer.phase == OperationPhase::Running);
     let is_paused = host.has_paused_annotation() || host.is_moving_out() || host.is_deleting();
     match host.agent().and_then(|agent| agent.obstacle.as_ref()).map(|obstacle| Reason::reported(&obstacle.reason)) {
         _ if !host.protocol().is_registered(host) => Some(FilterReason::Pending),
         _ if host.claim_status().is_some() => Some(FilterReason::Orphaned),
         _ if host.spec.unschedulable => Some(FilterReason::Cordoned),
         _ if is_paused => Some(FilterReason::Paused),
+        _ if host.annotation(names::MAINTENANCE).is_some() || is_purged => Some(FilterReason::Maintenance),
         Some(Reason::ForeignNode) => Some(FilterReason::ForeignNode),
         Some(Reason::DuplicateHost) => Some(FilterReason::Duplicate),
         Some(_) => Some(FilterReason::Obstacle),
@@ -125,6 +133,7 @@ impl Candidate {
             name: host.name().into(),
             labels: labels.chain([architecture]).chain(group).map(|(key, value)| label(key, value)).collect(),
             capacity: host.status.report.capacity.amounts(),
+            gpus: [NVIDIA, AMD].map(|vendor| host.status.report.hardware.count_gpus(vendor).try_into().unwrap_or(0)),
             addresses: host.interface_addresses().collect(),
             installation: features.installation,
             runs_reset_commands: host.declares(Feature::ResetCommands),
@@ -234,8 +243,8 @@ impl Candidate {
     /// Whether the two have the same labels, capacity and abilities, whatever their claims.
     pub(super) fn has_same_inventory(&self, other: &Self) -> bool {
         let is_own = |label: &&Label| value_of(label, GROUP).is_none();
-        (self.capacity, self.installation, &self.failed_checks)
-            == (other.capacity, other.installation, &other.failed_checks)
+        (self.capacity, self.gpus, self.installation, &self.failed_checks)
+            == (other.capacity, other.gpus, other.installation, &other.failed_checks)
             && self.labels.iter().filter(is_own).eq(other.labels.iter().filter(is_own))
     }
 }

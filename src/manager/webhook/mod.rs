@@ -75,6 +75,7 @@ pub async fn start(
         .merge(route("byohost", rules::host, &metrics))
         .merge(route("byohost-status", rules::host_status, &metrics))
         .merge(route("bootstrapkubeconfig", rules::bootstrap_kubeconfig, &metrics))
+        .merge(route("byomaintenance", rules::maintenance, &metrics))
         .merge(route("specs", specs::check, &metrics))
         .merge(route("machine-deletion", replacement::check, &metrics))
         .with_state(Arc::new(Validator::new(client)))

@@ -9,6 +9,8 @@ use crate::{
         core::Machine,
         host::{ByoHost, HostSpec},
         identity::AGENT_GROUP,
+        maintenance::{ByoMaintenance, MaintenanceSpec},
+        names,
     },
     manager::{legacy, runtime::admission::AdmissionRequest},
 };
@@ -50,10 +52,12 @@ pub fn host(request: &AdmissionRequest) -> Decision {
         Ok((old, Some(new))) => (old.unwrap_or_default(), new),
     };
     let changes_claim = legacy::changes_claim_to_adopt(&old, &new);
+    // The manager drains a node on the word of a lock.
+    let changes_lock = old.annotation(names::MAINTENANCE) != new.annotation(names::MAINTENANCE);
     let (old, new) = (old.spec, new.spec);
     // Every other field decides which Secrets a key can read, or what runs as root on the host.
     let without_harmless_fields = |spec: &HostSpec| HostSpec { unschedulable: false, ..spec.clone() };
-    if !changes_claim && without_harmless_fields(&old) == without_harmless_fields(&new) {
+    if !changes_claim && !changes_lock && without_harmless_fields(&old) == without_harmless_fields(&new) {
         return Decision::Allow;
     }
     let secrets = new.bootstrap_secret.iter().chain(&new.installation_secret);
@@ -72,6 +76,22 @@ pub fn host_status(request: &AdmissionRequest) -> Decision {
     match ["phase", "conditions", "machineRef"].into_iter().find(changes).filter(|_| is_agent) {
         Some(field) => Decision::Deny(format!("status.{field} is the manager's, and a host may not change it")),
         None => Decision::Allow,
+    }
+}
+
+/// A ByoMaintenance has the manager request operations, so it takes the same rights as they do.
+pub fn maintenance(request: &AdmissionRequest) -> Decision {
+    let guarded = |job: &ByoMaintenance| {
+        (MaintenanceSpec { paused: false, ..job.spec.clone() }, job.annotation(names::PROGRESS).map(String::from))
+    };
+    match request.objects::<ByoMaintenance>() {
+        Err(fault) => Decision::Deny(fault),
+        Ok((_, None)) => Decision::Allow,
+        Ok((Some(old), Some(new))) if guarded(&old) == guarded(&new) => Decision::Allow,
+        Ok((_, Some(new))) => match new.spec.check() {
+            Ok(()) => Decision::AllowIfMayReadSecrets([request.namespace.clone()].into()),
+            Err(fault) => Decision::Deny(format!("spec: {fault}")),
+        },
     }
 }
 
@@ -98,7 +118,6 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::api::names;
 
     fn decision(old: Value, new: Value) -> Decision {
         host(&AdmissionRequest {

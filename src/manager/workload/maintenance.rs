@@ -49,14 +49,33 @@ impl WorkloadCluster {
     pub async fn check_node(&self, name: &str, version: Option<&str>) -> Result<(), String> {
         let node = self.node(name).await?;
         let found = node.data["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default();
-        let etcd = self.api("Pod", Some("kube-system")).get_opt(&format!("etcd-{name}")).await;
-        if !is_ready(&node) || etcd.map_err(failed("get etcd's pod"))?.is_some_and(|pod| !is_ready(&pod)) {
+        if !is_ready(&node) || self.etcd_pod(name).await?.is_some_and(|pod| !is_ready(&pod)) {
             Err(format!("Waiting for Node {name} and its control plane, if it has one, to be Ready"))
         } else if let Some(version) = version.filter(|it| it.parse::<KubernetesVersion>() != found.parse()) {
             Err(format!("Waiting for Node {name} to report {version}; it has {found}"))
         } else {
             Ok(())
         }
+    }
+
+    /// Checks that the Node's status was written during this boot of its host, if it names one.
+    pub async fn check_boot_id(&self, name: &str, boot_id: &str) -> Result<(), String> {
+        match self.node(name).await?.data["status"]["nodeInfo"]["bootID"].as_str() {
+            Some(found) if !found.is_empty() && found != boot_id => {
+                Err(format!("Waiting for Node {name} to report the new boot ID"))
+            }
+            Some(_) | None => Ok(()),
+        }
+    }
+
+    /// The ID of the container of the Node's etcd, if it has one.
+    pub async fn etcd_container(&self, node: &str) -> Result<Option<String>, String> {
+        let pod = self.etcd_pod(node).await?;
+        Ok(pod.and_then(|pod| Some(pod.data["status"]["containerStatuses"][0]["containerID"].as_str()?.into())))
+    }
+
+    async fn etcd_pod(&self, node: &str) -> Result<Option<DynamicObject>, String> {
+        self.api("Pod", Some("kube-system")).get_opt(&format!("etcd-{node}")).await.map_err(failed("get etcd's pod"))
     }
 
     /// A Node that someone else has cordoned stays so.

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use byoh::api::names::{DISRUPTED, MAINTENANCE};
 use byoh_lab::{Controller, Management, api, apply, eventually, eventually_within};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::watcher::Watcher;
 use crate::accidents::restores::{replace_byo_machine, roll_back_state};
+use crate::fleet::{PRE_REBOOT, install};
 use crate::proxy::Proxy;
 use crate::support::{CORE, Member, OURS, Site, condition, text};
 
@@ -93,11 +95,33 @@ impl Fleet<'_> {
             }
             65..73 if self.replace_machine_of(host).await? => "ByoMachines replaced",
             73..83 if self.roll_back(host).await? => "state directories rolled back",
+            83..91 => self.start_a_job(index).await?,
             _ => {
                 self.proxy.drop_a_reply().await;
                 "replies dropped"
             }
         })
+    }
+
+    /// A reboot gets as far as the host's hook, which refuses it. Every other job takes the place of an earlier one.
+    async fn start_a_job(&mut self, index: usize) -> Result<&'static str> {
+        let (name, host) = (format!("job-{}", self.random.u8(..4)), &self.hosts[index]);
+        let (kind, mut spec) = if self.random.bool() {
+            install(host, PRE_REBOOT, "sleep 1; exit 1").await?;
+            ("reboots begun", json!({"action": "Reboot"}))
+        } else {
+            let digest = install(host, "/srv/agent", r#"exec byoh-hostagent "$@""#).await?;
+            let agent = json!({"url": "/srv/agent", "sha256": {"amd64": digest, "arm64": digest}, "trialSeconds": 10});
+            ("agent upgrades begun", json!({"action": "UpgradeAgent", "agent": agent}))
+        };
+        (spec["hosts"], spec["timeoutSeconds"]) = (json!([host.name]), json!(30));
+        eventually("the job is made", async || {
+            // There may be none.
+            let _ = self.site.delete("ByoMaintenance", &name).await;
+            self.site.apply("ByoMaintenance", &name, json!({"spec": spec})).await
+        })
+        .await
+        .map(|()| kind)
     }
 
     /// Returns whether the host has a machine.
@@ -166,8 +190,12 @@ impl Fleet<'_> {
                         && condition(machine, "BYOHostReady")["status"] == "True"
                         && machine["metadata"]["deletionTimestamp"].is_null()
                 };
+                ensure!(host["metadata"]["annotations"][MAINTENANCE].is_null(), "{} is locked", host["metadata"]);
                 let is_right = claim.is_null() || machines.iter().filter(holds).count() == 1;
                 ensure!(ready["status"] == "True" && is_right, "{}: {ready} {claim}", host["metadata"]["name"]);
+            }
+            for machine in self.all("Machine").await? {
+                ensure!(machine["metadata"]["annotations"][DISRUPTED].is_null(), "{} is marked", machine["metadata"]);
             }
             let claimed = hosts.iter().filter(|host| host["spec"]["claim"].is_object()).count();
             ensure!(claimed == wanted && machines.len() == wanted, "{claimed} claims, {} machines", machines.len());

@@ -18,17 +18,19 @@ tests![
 async fn json_and_yaml_are_what_the_server_has() -> Result<()> {
     let management = shared().await?;
     let namespace = namespace_with_hosts(management, &["a", "b"]).await?;
-    let get = ["get", "byohosts", "-n", &namespace, "-ojson", "--show-managed-fields"];
-    let stored: Value = serde_json::from_str(&management.kubectl(&get).ok().await?)?;
-    for format in ["json", "yaml"] {
+    for (format, flags) in [("json", &[][..]), ("yaml", &["--show-managed-fields"])] {
+        let get = management.kubectl(&["get", "byohosts", "-n", &namespace, "-ojson"]).args(flags);
+        let stored: Value = serde_json::from_str(&get.ok().await?)?;
         let read = async |args: &[&str]| {
-            let text = management.byohctl(&["host", "-n", &namespace, "-o", format]).args(args).ok().await?;
+            let text =
+                management.byohctl(&["host", "-n", &namespace, "-o", format]).args(args).args(flags).ok().await?;
             assert_eq!(text.starts_with('{'), format == "json");
             anyhow::Ok(serde_saphyr::from_str::<Value>(&text)?)
         };
         assert_eq!(read(&["list"]).await?["items"], stored["items"]);
         assert_eq!(read(&["describe", "a", "b"]).await?["items"], stored["items"]);
         assert_eq!(read(&["describe", "b"]).await?, stored["items"][1]);
+        assert_eq!(read(&["list", "b"]).await?, stored["items"][1]);
         assert_eq!(read(&["list", "-l", "absent"]).await?["items"], json!([]));
     }
     Ok(())
@@ -44,6 +46,11 @@ async fn hosts_are_chosen_by_name_label_and_namespace() -> Result<()> {
     ends(run(&["cordon", "a", "misspelt"]).await?, 1, "there is no host misspelt")?;
     ends(run(&["cordon", "-l", "name=misspelt"]).await?, 1, "no host")?;
     ends(run(&["list", "-l", "a in ("]).await?, 1, "cannot list hosts")?;
+    let printed = run(&["list", "a", "-o", "name"]).ok().await?;
+    assert_eq!(printed, "byohost.infrastructure.cluster.x-k8s.io/a\n");
+    let wide = run(&["list", printed.trim(), "-o", "wide", "--show-labels"]).ok().await?;
+    assert!(wide.contains(" AGENT ") && wide.lines().count() == 2 && wide.ends_with(" name=a\n"), "{wide}");
+    ends(run(&["describe", "a", "-o", "wide"]).await?, 2, "are for `host list`")?;
     assert_eq!(run(&["cordon", "A", "a"]).ok().await?, "a cordoned\n");
     assert_eq!(run(&["uncordon", "-l", "name=a"]).ok().await?, "a uncordoned\n");
     assert_eq!(run(&["cordon", "-A", &only]).ok().await?, format!("{namespace}/{only} cordoned\n"));

@@ -1,4 +1,4 @@
-//! `token create`.
+//! `token create`, `list` and `delete`.
 
 use std::fs;
 
@@ -38,6 +38,15 @@ async fn flags_shape_the_token() -> Result<()> {
     ends(create(&args).await?, 1, "already exists")?;
     let tokens = api(&management.client(), OURS, "BootstrapKubeconfig", Some(&namespace));
     assert!(tokens.get("rack").await?.metadata.deletion_timestamp.is_none());
+
+    let token_command = |args: &[&str]| management.byohctl(&["token", "-n", &namespace]).args(args);
+    for format in ["-otable", "-ojson"] {
+        let listed = token_command(&["list", format]).ok().await?;
+        assert!(listed.contains("rack") && !listed.contains("token:"), "{listed}");
+    }
+    assert_eq!(ends(token_command(&["delete", "misspelt", "rack"]).await?, 1, "misspelt")?, "rack deleted\n");
+    eventually("the token is gone", async || ends(token_command(&["list"]).await?, 0, "There are no tokens")).await?;
+    assert!(management.byohctl(&["version"]).ok().await?.starts_with("byohctl: v"));
 
     let other = management.issue_certificate(&["example.org"])?;
     let file = scratch(&unique("authority"))?.join("both.pem");

@@ -3,7 +3,7 @@
 mod e2e;
 mod prepare;
 mod removal;
-mod site;
+pub mod site;
 mod workers;
 
 pub fn tests() -> Vec<libtest_mimic::Trial> {

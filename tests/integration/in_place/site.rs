@@ -33,6 +33,10 @@ pub struct RealSite<'a> {
 impl<'a> RealSite<'a> {
     /// A cluster of the old Kubernetes on this many hosts. One host alone is its own endpoint.
     pub async fn new(management: &'a Management, size: usize, flags: &[&str]) -> Result<Self> {
+        Self::at(OLD_KUBERNETES, management, size, flags).await
+    }
+
+    pub async fn at(version: &str, management: &'a Management, size: usize, flags: &[&str]) -> Result<Self> {
         let names: Vec<_> = (0..size).map(|_| unique("host")).collect();
         let hosts = try_join_all(names.iter().map(|name| RealHost::boot_bare(name))).await?;
         let token = management.bootstrap_kubeconfig("default").await?;
@@ -47,12 +51,12 @@ impl<'a> RealSite<'a> {
             upgrade_strategy: "InPlace",
             is_emulated: false,
         };
-        let cluster = Workload::generate(management, "default", NAME, OLD_KUBERNETES, flags, shape).await?;
+        let cluster = Workload::generate(management, "default", NAME, version, flags, shape).await?;
         cluster.wait_for_nodes(size).await?;
         cluster.ask_a_pod().await?;
         let mut site = Self { management, hosts, cluster, before_the_claims, identities: String::new() };
         site.identities = site.identities().await?;
-        site.until_settled_at(OLD_KUBERNETES).await?;
+        site.until_settled_at(version).await?;
         Ok(site)
     }
 

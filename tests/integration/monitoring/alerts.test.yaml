@@ -124,6 +124,31 @@ tests:
             exp_annotations:
               summary: The certificate of late is not renewed, and is good until 1970-01-02 00:00:00 +0000 UTC.
 
+  - name: upkeep that is failing or overdue
+    interval: 1m
+    input_series:
+      - {series: 'byoh_maintenances{phase="Failed"}', values: 1x20}
+      - {series: 'byoh_maintenances{phase="Waiting"}', values: 3x20}
+      - {series: 'byoh_hosts_etcd_snapshot_failing', values: 2x20}
+      - {series: 'byoh_node_certificate_expiry_timestamp_seconds{job="soon"}', values: 2505600x20}
+      - {series: 'byoh_node_certificate_expiry_timestamp_seconds{job="later"}', values: 2678400x20}
+    alert_rule_test:
+      - alertname: ByohMaintenanceFailed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {phase: Failed, severity: warning}
+            exp_annotations: {summary: "ByoMaintenances that have stopped at a failure: 1."}
+      - alertname: ByohEtcdSnapshotsFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Hosts that cannot save their snapshots of etcd: 2."}
+      - alertname: ByohNodeCertificatesExpiring
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: soon, severity: critical}
+            exp_annotations: {summary: The certificates of a control plane have less than 30 days left.}
+
   - name: an agent that stays cut off
     interval: 1m
     input_series:

@@ -103,6 +103,15 @@ async fn metrics_and_json_logs_follow_a_host_through_a_claim_and_a_release() -> 
     ];
     prometheus.expect(&released).await?;
     until_the_only_host_is(&prometheus, "phase='Available'").await?;
+    let expiring = rcgen::CertificateParams::default().self_signed(&rcgen::KeyPair::generate()?)?;
+    host.write("/etc/kubernetes/pki/apiserver.crt", &expiring.pem()).await?;
+    host.write("/run/reboot-required", "").await?;
+    let upkeep = [
+        ("year(byoh_node_certificate_expiry_timestamp_seconds)", 4096),
+        ("byoh_hosts_reboot_required", 1),
+        ("byoh_hosts_etcd_snapshot_failing + ignoring (phase) byoh_maintenances{phase='Failed'}", 0),
+    ];
+    prometheus.expect(&upkeep).await?;
     check_the_shipped_files(&prometheus).await?;
 
     let agent_log = host.agent().stop().await?.log;

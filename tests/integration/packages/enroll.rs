@@ -5,7 +5,7 @@ use byoh_lab::{BOOTSTRAP_KUBECONFIG, Output, RealHost, client, eventually, uniqu
 use serde_json::json;
 
 use super::{CONFIGURATION, agent_process, enroll, reports};
-use crate::support::Site;
+use crate::support::{Site, given_labels};
 
 tests![it_enrolls_once_and_keeps_the_flags, what_stands_in_the_way_is_named, a_host_set_up_by_hand_is_left_running];
 
@@ -30,7 +30,7 @@ async fn revoke_token(site: &Site<'_>) -> Result<()> {
 async fn it_enrolls_once_and_keeps_the_flags() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "enroll").await?;
     let host = RealHost::boot_bare(&unique("enrolled")).await?;
-    let labels = async || anyhow::Ok(site.get("ByoHost", host.name()).await?["metadata"]["labels"].clone());
+    let labels = async || anyhow::Ok(given_labels(&site.get("ByoHost", host.name()).await?));
     let own_lines = "# ours\nGREETING='a \"b\" $c'\n";
     host.write(CONFIGURATION, own_lines).await?;
     let odd = r#"/var/a b"c'd\e$HOME`id`%h;#"#;

@@ -205,7 +205,7 @@ async fn the_playbook_enrolls_over_ssh() -> Result<()> {
         let secret = site.token.lines().find_map(|line| line.split_once("token")?.1.split('.').nth(1)?.get(..16));
         ensure!(secret.is_some_and(|secret| !log.contains(secret)), "the token is in Ansible's output, or has none");
         let recap = log.rsplit("PLAY RECAP").next().unwrap_or_default().to_owned();
-        Ok((recap, site.get("ByoHost", host.name()).await?["metadata"]["labels"].clone()))
+        Ok((recap, crate::support::given_labels(&site.get("ByoHost", host.name()).await?)))
     };
     for (labels, changed, expected) in [
         ("{site: north, rack: 4}", "changed=3", json!({"site": "north", "rack": "4"})),

@@ -33,7 +33,8 @@ async fn read(path: &str) -> Option<Bytes> {
     }
 }
 
-pub(crate) async fn serve() -> Result<()> {
+/// Booting a real host does this too.
+pub async fn serve() -> Result<()> {
     static SERVING: OnceCell<()> = OnceCell::const_new();
     let start = async || {
         let routes = Router::new().route("/v2/{name}/{kind}/{reference}", get(fetch));

@@ -1,6 +1,7 @@
 //! The host as a Kubernetes node: whether it is one, and making it a plain host again.
 
 mod cni;
+pub mod control_plane;
 mod data;
 pub mod distribution;
 mod joined;
@@ -88,6 +89,8 @@ pub struct Reset<'a> {
 pub async fn reset(runner: &Runner, dir: &Path, claim: Reset<'_>, reboot: &RebootRequired) -> Result<(), StepFailure> {
     let pre_claim = PreClaimState::load(dir)?;
     let pre_claim = pre_claim.as_ref();
+    // etcd's manifest says where its data is.
+    control_plane::Parking::new(dir).unpark(&["etcd"])?;
     // While the cluster's own virtual IP or DNS may still be what answers for the name.
     let endpoint = links::resolve(claim.endpoint).await;
     let record = NodeRecord::update(dir)?;

@@ -30,15 +30,15 @@ pub(super) fn is_static(uid: &str) -> bool {
     !uid.contains('-')
 }
 
-/// Ends the processes of one static pod. A running kubelet starts it again.
-pub async fn stop_static_pod(namespace: &str, name: &str) -> Result<(), StepFailure> {
+/// Ends the processes of one static pod, and returns whether it had any. A running kubelet starts it again.
+pub async fn stop_static_pod(namespace: &str, name: &str) -> Result<bool, StepFailure> {
     let failed = |cause: String| StepFailure::new(format!("stopping pod {namespace}/{name}"), cause);
     let logs = disk::list(POD_LOGS.as_ref()).map_err(|error| failed(error.to_string()))?;
     let uids: Vec<_> = logs.iter().filter_map(|path| static_uid(path, namespace, name)).collect();
-    if running(&uids).is_empty() {
-        return Err(failed("it has no processes".into()));
-    }
-    stop(&uids).await
+    // What the kubelet starts meanwhile is left alone.
+    let before = running(&uids);
+    end(|| running(&uids).into_iter().filter(|process| before.contains(process)).collect()).await?;
+    Ok(!before.is_empty())
 }
 
 /// The UID in the name of a directory of logs, if they are this static pod's.
@@ -48,11 +48,15 @@ fn static_uid(logs: &Path, namespace: &str, name: &str) -> Option<String> {
 }
 
 pub(super) async fn stop(uids: &[String]) -> Result<(), StepFailure> {
+    end(|| running(uids)).await
+}
+
+async fn end(find_running: impl Fn() -> Vec<(Pid, String)>) -> Result<(), StepFailure> {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         let deadline = Instant::now() + TIMEOUT;
         let mut signalled = BTreeSet::new();
         while Instant::now() < deadline {
-            let running = running(uids);
+            let running = find_running();
             if running.is_empty() {
                 return Ok(());
             }
@@ -63,7 +67,7 @@ pub(super) async fn stop(uids: &[String]) -> Result<(), StepFailure> {
             sleep(POLL_INTERVAL).await;
         }
     }
-    running(uids).first().map_or(Ok(()), |(pid, uid)| {
+    find_running().first().map_or(Ok(()), |(pid, uid)| {
         let remedy = "it is probably waiting for a volume's server: bring that back, or reboot the host";
         Err(StepFailure::new("stopping pods", format!("process {pid} of pod {uid} does not end; {remedy}")))
     })

@@ -26,6 +26,9 @@ use crate::{
 };
 
 pub const UNIT: &str = "containerd.service";
+pub const DATA_DIRECTORY: &str = "/var/lib/containerd";
+/// An empty file in the state directory.
+const MADE_DATA_DIRECTORY: &str = "made-containerd-data";
 const CONFIG: &str = "/etc/containerd/config.toml";
 const CONFIG_COPY: &str = "/etc/containerd/byoh-config.toml";
 const SOCKET: &str = "/run/containerd/containerd.sock";
@@ -39,6 +42,26 @@ const OLDEST: (u32, u32) = (1, 6);
 /// Of Kubernetes. kubeadm and the kubelet only warn, and so do we.
 const NEEDS_CONTAINERD_2: (u32, u32) = (1, 36);
 const CAP_SYS_RESOURCE: u32 = 24;
+
+/// Records that the images' directory will hold only what this agent's nodes pull, if that is so. It outlasts the claim.
+pub(super) fn note_data_directory(state_dir: &Path, found: &Found) {
+    let noted = match (&found.program, Path::new(DATA_DIRECTORY).exists()) {
+        (None, false) => disk::mark(&state_dir.join(MADE_DATA_DIRECTORY)),
+        (None, true) => Ok(()),
+        (Some(_), _) => forget_data_directory(state_dir),
+    };
+    if let Err(error) = noted {
+        tracing::warn!(%error, "cannot record whose {DATA_DIRECTORY} is");
+    }
+}
+
+pub fn has_made_data_directory(state_dir: &Path) -> bool {
+    state_dir.join(MADE_DATA_DIRECTORY).exists()
+}
+
+pub fn forget_data_directory(state_dir: &Path) -> std::io::Result<()> {
+    disk::remove_file(&state_dir.join(MADE_DATA_DIRECTORY))
+}
 
 /// The containerd that the host had.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The ByoHost controller. It derives a host's RBAC, labels and status, and removes a claim that has been released.
 
 pub mod access;
+mod etcd;
 mod operation;
 pub mod status;
 
@@ -8,11 +9,11 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{claim, context::Context, live_api_server::LiveApiServer};
+use super::{claim, context::Context, events, live_api_server::LiveApiServer};
 use crate::{
     api::{
         Object,
-        condition::{ConditionUpdate, Conditions, OPERATION_SUCCEEDED, READY},
+        condition::{ConditionUpdate, Conditions, ETCD_SNAPSHOT_SUCCEEDED, OPERATION_SUCCEEDED, READY},
         host::{ByoHost, Release},
         reason::Reason,
     },
@@ -58,9 +59,13 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
 
     let mut updated = status::updated(&host, &state, connectivity, holder.as_ref(), now);
     if let Ok(plan_fault) = &written {
-        match operation::condition(&host, plan_fault.clone()) {
-            Some(condition) => updated.set_condition(OPERATION_SUCCEEDED, &condition, now),
-            None => updated.status.conditions.retain(|condition| condition.r#type != OPERATION_SUCCEEDED),
+        let operation = operation::condition(&host, plan_fault.clone());
+        for (r#type, condition) in [(OPERATION_SUCCEEDED, operation), (ETCD_SNAPSHOT_SUCCEEDED, etcd::condition(&host))]
+        {
+            match condition {
+                Some(condition) => updated.set_condition(r#type, &condition, now),
+                None => updated.status.conditions.retain(|condition| condition.r#type != r#type),
+            }
         }
     }
     if !host.agent_features().journal {
@@ -73,7 +78,7 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
         ctx.hosts.merge_status(&host, &updated).await?;
     }
     if let Some(event) = transition_event(&host, &state.ready) {
-        ctx.events.publish(&host, event);
+        ctx.events.publish(&host, events::of_host(&host, event));
     }
     written.map(|_| time_left.filter(|left| !left.is_zero()).into())
 }
@@ -86,17 +91,18 @@ async fn update_access_and_spec(ctx: &Context, host: &mut ByoHost, held: bool) -
         return Ok(None);
     }
     if !held && let Some(free) = claim::remove_released_claim(&LiveApiServer::for_host(ctx, host), host).await? {
-        *host = free;
         let event = Event::normal("ByoHostReleaseSucceeded", "The host is clean and can be claimed again");
-        ctx.events.publish(host, event);
+        ctx.events.publish(&free, events::of_host(host, event));
+        *host = free;
     }
     let mut wanted = host.with_derived_fields();
+    wanted.spec.etcd_snapshots = etcd::policy(ctx, host);
     let plan_fault = operation::update(ctx, &mut wanted).await?;
     // The agent reads the plan as soon as the spec names it.
     if operation::readable_secret(&wanted) != operation::readable_secret(host) {
         access::grant(ctx, &wanted, held).await?;
     }
-    *host = ctx.hosts.update(host, &wanted).await?;
+    *host = ctx.update_host(host, &wanted).await?;
     Ok(plan_fault)
 }
 

@@ -115,9 +115,11 @@ async fn installer_spec(ctx: &Context, host: &ByoHost, named: &str) -> Result<Re
 /// The condition OperationSucceeded, while there is an operation.
 pub fn condition(host: &ByoHost, plan_fault: Option<String>) -> Option<ConditionUpdate> {
     let operation = host.spec.operation.as_ref()?;
-    let (name, running) = match operation.r#type {
-        OperationType::UpgradeNode => ("UpgradeNode", Reason::UpgradingNode),
-        OperationType::Prepare | OperationType::Unknown => ("Prepare", Reason::PreparingVersion),
+    let name = <&str>::from(operation.r#type);
+    let running = match operation.r#type {
+        OperationType::UpgradeNode => Reason::UpgradingNode,
+        OperationType::Prepare => Reason::PreparingVersion,
+        _ => Reason::OperationRunning,
     };
     let answer = host.operation_answer().map(|answer| (answer.phase, answer.message.as_str()));
     Some(match (answer, host.check_operation(operation.r#type), plan_fault) {

@@ -49,7 +49,10 @@ pub fn updated(
     let mut new = host.clone();
     new.status.phase = Some(state.phase);
     let cordoned = if host.spec.unschedulable {
-        ConditionUpdate::mark_true(Reason::Cordoned)
+        ConditionUpdate {
+            status: ConditionStatus::True,
+            ..ConditionUpdate::mark_false(Reason::Cordoned, host.cordon_reason())
+        }
     } else {
         ConditionUpdate::mark_false(Reason::NotCordoned, "")
     };

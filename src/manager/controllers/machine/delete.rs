@@ -9,7 +9,7 @@ use crate::{
         controllers::{
             claim::{self, Deletion, ReleaseOutcome},
             context::Context,
-            host,
+            events, host,
             live_api_server::LiveApiServer,
         },
         runtime::{Event, ObjectKey, Result},
@@ -41,7 +41,7 @@ pub async fn run(ctx: &Context, byo_machine: &mut ByoMachine) -> Result<Outcome>
         Deletion::Ended(outcome) => {
             ctx.durations.released(byo_machine, &outcome, Timestamp::now());
             if let Some(event) = release_event(&outcome, name) {
-                ctx.events.publish(byo_machine, event);
+                ctx.events.publish(byo_machine, events::of_machine(byo_machine, event));
             }
             Outcome::Unchanged
         }

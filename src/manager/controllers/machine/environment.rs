@@ -14,7 +14,7 @@ use crate::{
         names,
     },
     manager::{
-        controllers::{context::Context, live_api_server::LiveApiServer, moved},
+        controllers::{context::Context, events, live_api_server::LiveApiServer, moved},
         runtime::{Event, ObjectKey, Result, WithStep},
         scheduler::{Connectivity, HostRequest, Priority, QueuePosition, ScheduleResult},
         workload::{Node, NodeChange, NodeLookup, NodeMatcher},
@@ -56,7 +56,7 @@ impl<'a> Environment for LiveEnvironment<'a> {
     }
 
     fn publish(&self, snapshot: &Snapshot, event: Event) {
-        self.ctx.events.publish(&snapshot.byo_machine, event);
+        self.ctx.events.publish(&snapshot.byo_machine, events::of_machine(&snapshot.byo_machine, event));
     }
 
     async fn check_for_move(&self) -> Result<Option<ConditionUpdate>> {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use self::{environment::LiveEnvironment, outcome::Outcome, placement::Owners, provision::Snapshot};
-use super::{context::Context, live_api_server::LiveApiServer};
+use super::{context::Context, events, live_api_server::LiveApiServer};
 use crate::{
     api::{
         Object,
@@ -128,7 +128,7 @@ async fn report(
         status::compare_with_template(&mut updated, template.as_ref(), Timestamp::now());
         ctx.byo_machines.update_status(byo_machine, &updated).await?;
         if let Some(event) = transition_event(byo_machine, &condition) {
-            ctx.events.publish(byo_machine, event);
+            ctx.events.publish(byo_machine, events::of_machine(byo_machine, event));
         }
     }
     result.map(|outcome| outcome.action())

@@ -4,11 +4,13 @@ use super::snapshot::{Group, Member, Snapshot};
 use crate::api::{
     Object,
     agent_protocol::InstallMode,
+    host::ByoHost,
     operation::{OperationType, UpgradeNode},
     preflight::{self, MachineKind},
     quorum,
     version::{KubernetesVersion, check_upgrade},
 };
+use crate::manager::controllers::disruption;
 
 /// How many minor versions a kubelet may be behind the API server.
 const MAX_SKEW: u32 = 3;
@@ -33,6 +35,14 @@ pub fn versions(snapshot: &Snapshot, member: &Member, from: &str, to: &str) -> R
         )),
         None => Ok(()),
     }
+}
+
+/// Whether nothing else has the host's one operation.
+pub fn is_idle(member: &Member) -> Result<(), String> {
+    let is_ours = |host: &&ByoHost| member.operation().is_some() && host.maintenance_lock().is_none();
+    let busy =
+        member.host.as_ref().filter(|host| !is_ours(host)).and_then(|host| Some((host.name(), host.busy_with()?)));
+    busy.map_or(Ok(()), |(name, what)| Err(format!("Waiting for host {name}, which is busy with {what}")))
 }
 
 /// Whether the host can do this work now.
@@ -65,6 +75,9 @@ pub fn turn(snapshot: &Snapshot, group: &Group, member: &Member, version: &str) 
         return Err(format!("Waiting for the upgrade of control-plane Machine {}", busy.machine.name()));
     }
     if member.machine.is_control_plane() {
+        if let Some(busy) = group.members.iter().filter(is_other).find(|it| disruption::cause(&it.machine).is_some()) {
+            return Err(format!("Waiting for the maintenance of control-plane Machine {}", busy.machine.name()));
+        }
         let mut unhealthy = unhealthy(group);
         unhealthy.retain(|name| !member.machine.is_updating() || *name != member.machine.name());
         return unhealthy

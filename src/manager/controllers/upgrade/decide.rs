@@ -16,10 +16,7 @@ use crate::{
         operation::{Operation, OperationPhase, OperationType, Prepare, UpgradeNode},
         upgrade::UpgradePhase::{self, *},
     },
-    manager::{
-        controllers::disruption,
-        rollout::{NodeConfig, Owner},
-    },
+    manager::rollout::{NodeConfig, Owner},
 };
 
 const DEFAULT_NOTICE_SECONDS: i32 = 600;
@@ -208,6 +205,7 @@ impl Case<'_> {
             return Ok(report(Blocked, target, message));
         }
         if let Some(work) = node.upgrade_to(target) {
+            or_report(checks::is_idle(member), Waiting, target)?;
             or_report(checks::host(member, &work), Blocked, target)?;
             self.prepare(&work, target)?;
         }
@@ -344,6 +342,7 @@ impl Case<'_> {
             ));
         };
         or_report(checks::versions(snapshot, member, &node.version, &target.version), Blocked, target)?;
+        or_report(checks::is_idle(member), Waiting, target)?;
         or_report(checks::host(member, &work), Blocked, target)?;
         self.prepare(&work, target)?;
         if let Some((failed, status)) = &attempt {
@@ -365,7 +364,7 @@ impl Case<'_> {
     /// The Machine loses its shield only when Cluster API too sees it as healthy.
     fn finish(&self, node: &NodeConfig, phase: UpgradePhase, target: &NodeConfig, message: String) -> Step {
         let machine = &self.member.machine;
-        if disruption::has_begun(machine) && checks::unhealthy(self.group).contains(&machine.name()) {
+        if self.member.is_disrupted() && checks::unhealthy(self.group).contains(&machine.name()) {
             return report(Verifying, target, "Waiting for the Machine's conditions to show a healthy node");
         }
         Step::Finish { node: node.clone(), report: Report { phase, message, target: target.clone() } }

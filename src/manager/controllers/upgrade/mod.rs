@@ -24,7 +24,8 @@ use self::{
 };
 use super::{
     context::Context,
-    disruption::{self, Progress},
+    disruption::{self, Cause, Progress},
+    events,
 };
 use crate::{
     api::{
@@ -50,8 +51,6 @@ const POLL_INTERVAL_WHILE_BLOCKED: Duration = Duration::from_secs(10);
 /// Each pass lists the cluster's Machines.
 const POLL_TIME_PER_MACHINE: Duration = Duration::from_millis(50);
 const CONCURRENT_MACHINES: usize = 8;
-/// KubeadmControlPlane reads the date again once this is gone.
-const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
 
 pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let Some(cluster) = ctx.clusters.get(&key).filter(|it| !it.is_paused() && !it.is_deleting()) else {
@@ -153,11 +152,7 @@ impl Applier<'_> {
     }
 
     async fn workload(&self) -> Result<WorkloadCluster, String> {
-        self.ctx
-            .workload
-            .open(self.cluster)
-            .await
-            .map_err(|cause| format!("Cannot reach the workload cluster: {cause}"))
+        disruption::connect(self.ctx, self.cluster).await
     }
 
     async fn disrupt(&self, member: &Member, operation: Operation) -> Result<Progress> {
@@ -177,7 +172,11 @@ impl Applier<'_> {
             self.group.members.iter().filter(|it| machine.is_control_plane() && it.machine.name() != machine.name());
         let peers: Vec<_> = peers.map(|peer| peer.machine.status.node_ref.name.clone()).collect();
         let draining = member.byo_machine.status.upgrade.as_ref().filter(|it| it.phase == UpgradePhase::Draining);
-        let progress = disruption::begin(self.ctx, &workload, machine, &peers, draining.map(|it| it.since.0)).await?;
+        if let Err(waiting) = disruption::check_peers(&workload, &peers).await {
+            return Ok(Err(waiting));
+        }
+        disruption::begin(self.ctx, machine, Cause::Upgrade).await?;
+        let progress = disruption::drain(&workload, machine, draining.map(|it| it.since.0)).await;
         if progress.is_ok() {
             self.update_host(member, |host| host.spec.operation = Some(operation)).await?;
         }
@@ -186,21 +185,9 @@ impl Applier<'_> {
 
     async fn restore(&self, member: &Member, node: &NodeConfig) -> Result<Progress> {
         let machine = &member.machine;
-        if disruption::has_begun(machine) {
-            if machine.is_control_plane() {
-                let (name, patch) = (
-                    &machine.spec.bootstrap.config_ref.name,
-                    json!({"metadata": {"annotations": {CERTIFICATES_EXPIRY: null}}}),
-                );
-                let api = rollout::cluster_api(&self.ctx.client, machine.ns(), "bootstrap.", "KubeadmConfig");
-                api.patch(name, &patch_params(), &Patch::Merge(patch))
-                    .await
-                    .step("patch KubeadmConfig", self.cluster.sibling(name))?;
-            }
-            let progress = match self.workload().await {
-                Ok(workload) => disruption::end(self.ctx, &workload, machine, &node.version).await?,
-                Err(waiting) => Err(waiting),
-            };
+        if member.is_disrupted() {
+            disruption::forget_certificates_expiry(self.ctx, machine).await?;
+            let progress = disruption::end(self.ctx, machine, Some(&node.version)).await?;
             if progress.is_err() {
                 return Ok(progress);
             }
@@ -252,7 +239,7 @@ impl Applier<'_> {
         let Some(host) = &member.host else { return Ok(()) };
         let mut changed = host.clone();
         change(&mut changed);
-        self.ctx.hosts.update(host, &changed.with_derived_fields()).await.map(drop)
+        self.ctx.update_host(host, &changed.with_derived_fields()).await.map(drop)
     }
 
     async fn record(&self, byo_machine: &ByoMachine, node: Option<&NodeConfig>) -> Result<ByoMachine> {
@@ -280,7 +267,8 @@ impl Applier<'_> {
             .filter(|it| byo_machine.condition_reason(NODE_UP_TO_DATE) != Some(*it));
         if let Some(reason) = reason {
             let event = if reason.needs_attention() { Event::warning } else { Event::normal };
-            self.ctx.events.publish(byo_machine, event(reason.as_str(), updated.upgrade_message().to_owned()));
+            let event = event(reason.as_str(), updated.upgrade_message().to_owned());
+            self.ctx.events.publish(byo_machine, events::of_machine(byo_machine, event));
         }
         Ok(())
     }

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use kube::{
     Api,
-    api::ListParams,
     core::{ApiResource, DynamicObject, GroupVersionKind},
 };
 use serde_json::Value;
@@ -87,11 +86,16 @@ impl Member {
     /// The operation that we have requested for this node, and how far it has come.
     pub fn operation(&self) -> Option<(&Operation, OperationStatus)> {
         let host = self.host.as_ref()?;
-        host.spec.operation.as_ref().filter(|it| !it.claim_id.is_empty()).zip(host.operation_status())
+        host.spec.operation.as_ref().filter(|it| it.is_of_upgrade()).zip(host.operation_status())
     }
 
     pub fn is_being_upgraded(&self) -> bool {
-        self.machine.is_updating() || disruption::has_begun(&self.machine)
+        self.machine.is_updating() || self.is_disrupted()
+    }
+
+    /// Whether an upgrade has taken the node out of service.
+    pub fn is_disrupted(&self) -> bool {
+        disruption::cause(&self.machine) == Some(disruption::Cause::Upgrade)
     }
 
     pub fn has_traces_of_an_upgrade(&self) -> bool {
@@ -104,13 +108,10 @@ pub fn is_upgrading(byo_machine: &ByoMachine) -> bool {
     byo_machine.status.upgrade.is_some() || byo_machine.annotation(names::NODE_CONFIG).is_some()
 }
 
-/// Machines are listed from the API server: the cache lacks their conditions, and a stale one could start two updates.
 pub async fn observe(ctx: &Context, cluster: &Cluster) -> Result<Snapshot> {
     let (key, byo_cluster) = (ObjectKey::of(cluster), ctx.byo_cluster_of(cluster));
-    let selector = ListParams::default().labels(&format!("{}={}", names::CLUSTER_NAME, key.name));
-    let listed = rollout::machines(&ctx.client, &key.namespace).list(&selector).await;
     let mut by_owner = BTreeMap::<_, Vec<_>>::new();
-    for machine in listed.step("list the Machines of Cluster", &key)? {
+    for machine in disruption::machines_of(ctx, &key).await? {
         by_owner.entry(OwnerRef::of(&machine)).or_default().push(machine);
     }
     let mut groups = Vec::new();

@@ -1,4 +1,4 @@
-//! Snapshots of the node's etcd member. Hosts have no etcdctl, so this asks etcd's JSON gateway for the same bytes.
+//! Downloading a snapshot from the node's etcd member, and those that are taken before an upgrade.
 
 use std::{
     fs,
@@ -7,24 +7,24 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use futures::{AsyncBufReadExt, TryStreamExt};
 use k8s_openapi::ByteString;
 use ring::digest;
 use serde::Deserialize;
-use serde_json::json;
 
+use super::member::{self, Manifest};
 use crate::{
     agent::host::{
         StepFailure, disk,
-        node::{self, ETCD_POD, PKI_DIR},
+        node::{self, ETCD_POD},
     },
-    client::{self, describe, kubeconfig},
+    client::describe,
 };
 
 /// In the claim's directory, so that the release removes it.
-const DIRECTORY: &str = "etcd-snapshots";
-const TIMEOUT: Duration = Duration::from_secs(10 * 60);
+pub(super) const OF_UPGRADES: &str = "etcd-snapshots";
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const SPARE_BYTES: u64 = 128 << 20;
 
 /// The snapshot needs room, and so does kubeadm's copy of the data directory. They may share a disk.
@@ -39,9 +39,19 @@ pub fn check_room(claim_directory: &Path) -> Result<(), StepFailure> {
     })
 }
 
+pub(super) fn check_room_for_one(manifest: &Manifest, directory: &Path) -> anyhow::Result<()> {
+    let needed = disk::used_bytes(&manifest.data_dir()?.join("member/snap/db")) + SPARE_BYTES;
+    ensure!(
+        disk::free_bytes(directory).is_none_or(|free| free >= needed),
+        "it needs {} MiB free. Make room",
+        needed >> 20
+    );
+    Ok(())
+}
+
 /// Does nothing on a node without etcd. At most two snapshots are kept: from before the first attempt at the latest
 /// upgrade, and from before its last retry.
-pub async fn snapshot(
+pub async fn before_upgrade(
     claim_directory: &Path,
     version: &str,
     on_step: &(dyn Fn(&str) + Sync),
@@ -49,13 +59,13 @@ pub async fn snapshot(
     const STEP: &str = "taking a snapshot of etcd";
     let Ok(pod) = fs::read_to_string(ETCD_POD) else { return Ok(()) };
     on_step(STEP);
-    let directory = claim_directory.join(DIRECTORY);
+    let directory = claim_directory.join(OF_UPGRADES);
     let [first, retry] =
         ["", "-retry"].map(|end| directory.join(format!("before-{}{end}.db", version.replace('/', "_"))));
     let save = async {
         disk::create_private_dir(&directory)?;
         let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
-        download(&client_url(&pod).context("its manifest has no --listen-client-urls")?, draft.as_file_mut()).await?;
+        download(&Manifest(pod), draft.as_file_mut()).await?;
         draft.as_file().sync_all()?;
         draft.persist(if first.exists() { &retry } else { &first })?;
         let older: Vec<PathBuf> =
@@ -68,20 +78,10 @@ pub async fn snapshot(
     saved.map_err(|error| StepFailure::new(STEP, format!("{error:#}")))
 }
 
-fn client_url(pod: &str) -> Option<String> {
-    Some(pod.split_once("--listen-client-urls=")?.1.split([',', '\n', '"']).next()?.trim().into())
-}
-
-async fn download(url: &str, file: &mut impl Write) -> anyhow::Result<()> {
-    let path = |name| format!("{PKI_DIR}/etcd/{name}");
-    let cluster = json!({"server": url, "certificate-authority": path("ca.crt")});
-    let user =
-        json!({"client-certificate": path("healthcheck-client.crt"), "client-key": path("healthcheck-client.key")});
-    let mut config =
-        kubeconfig::config(kubeconfig::parse(kubeconfig::render(&cluster, &user, None).as_bytes())?).await?;
-    config.proxy_url = None;
+pub(super) async fn download(manifest: &Manifest, file: &mut impl Write) -> anyhow::Result<()> {
+    let url = manifest.flag("listen-client-urls")?;
     let request = http::Request::post("/v3/maintenance/snapshot").body(b"{}".into())?;
-    let response = client::connect(config)?.request_stream(request).await;
+    let response = member::connect(url).await?.request_stream(request).await;
     let mut lines = std::pin::pin!(response.map_err(|error| anyhow!("{url}: {}", describe(&error)))?.lines());
     let mut snapshot = Snapshot::new(file);
     while let Some(line) = lines.try_next().await? {
@@ -126,6 +126,8 @@ impl<'a, W: Write> Snapshot<'a, W> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
