@@ -79,15 +79,18 @@ impl Launcher {
         disk::mark(&self.confirmation())
     }
 
-    /// In the installed binary: carries out a trial that is due. Dropping the future ends the agent on trial.
-    pub async fn run_trial(&self) {
-        let mut record = self.read();
-        let is_due = |trial: &&mut Trial| trial.result.is_none() && env::var_os(LAUNCHER_VARIABLE).is_none();
-        let Some(trial) = record.trial.as_mut().filter(is_due) else { return };
-        let result = self.attempt(trial).await;
-        trial.result = Some(result.as_ref().map(drop).map_err(Clone::clone));
+    /// Only the installed binary has any.
+    pub fn due_trial(&self) -> Option<Trial> {
+        self.read().trial.filter(|trial| trial.result.is_none() && env::var_os(LAUNCHER_VARIABLE).is_none())
+    }
+
+    /// Dropping the future ends the agent on trial, and leaves the trial due.
+    pub async fn run_trial(&self, trial: Trial) {
+        let result = self.attempt(&trial).await;
+        let ended = Trial { result: Some(result.clone().map(drop)), ..trial.clone() };
+        let mut record = Record { trial: Some(ended), ..self.read() };
         match result {
-            Ok(installed) => (record.installed, record.chosen) = (installed, Some(trial.sha256.clone())),
+            Ok(installed) => (record.installed, record.chosen) = (installed, Some(trial.sha256)),
             Err(failure) => tracing::error!("going back to the old agent: {failure}"),
         }
         if let Err(error) = self.write(&record).and_then(|()| self.remove_unchosen(&record)) {

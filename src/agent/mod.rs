@@ -31,7 +31,6 @@ use std::{process::ExitCode, sync::Arc};
 use anyhow::{anyhow, ensure};
 use futures::{FutureExt, future};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use self::{
     channels::{HeartbeatResult, WatchedHost, WorkerStatus},
@@ -58,8 +57,10 @@ async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "must run as root, since it sets up and resets this host; use sudo");
     flags.state_dir = std::path::absolute(&flags.state_dir)?;
     let launcher = Launcher::new(&flags.state_dir);
-    let shutdown = if flags.action.is_none() { daemon::shutdown_signal()? } else { CancellationToken::new() };
-    if flags.action.is_none() && shutdown.run_until_cancelled(launcher.run_trial()).await.is_none() {
+    if flags.action.is_none()
+        && let Some(trial) = launcher.due_trial()
+        && daemon::shutdown_signal()?.run_until_cancelled(launcher.run_trial(trial)).await.is_none()
+    {
         return Ok(());
     }
     // `enroll` may be how a new binary is installed.
@@ -73,13 +74,14 @@ async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
             commands::check(&flags, MachineKind { version, control_plane }).await
         }
         Some(Action::Reset { yes, skip_uninstall }) => commands::reset(&flags, yes, skip_uninstall).await,
-        None => serve(Arc::new(flags), shutdown).await,
+        None => serve(Arc::new(flags)).await,
     }
 }
 
-async fn serve(flags: Arc<Flags>, shutdown: CancellationToken) -> anyhow::Result<()> {
+async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
     let _lock = HostLock::take()?;
     legacy::refuse_beside_go_agent(&flags.state_dir)?;
+    let shutdown = daemon::shutdown_signal()?;
     tracing::info!(version = crate::api::VERSION, "starting");
     tokio::spawn(metrics::serve(flags.metrics_address.clone()));
     let (watched, assigned) = watch::channel(None);

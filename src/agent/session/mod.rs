@@ -75,7 +75,10 @@ impl Session<'_> {
         // A task's panic is passed on, and ends the agent.
         let forever = async { tokio::join!(tasks.join_all(), status::keep_current(self, &shared)) };
         let mut reported = shared.reported.subscribe();
-        let is_through = async { tokio::join!(shared.renewed.notified(), reported.wait_for(|lists| *lists > 0)) };
+        let is_through = async {
+            shared.renewed.notified().await;
+            reported.wait_for(|lists| *lists > 0).await.map(drop)
+        };
         tokio::select! {
             _ = forever => {}
             _ = is_through, if self.flags.trial => {}
