@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Pair, add_machine, contents, ensure_untouched, share_a_template, until_agent, until_settled};
 use crate::ctl::ends;
-use crate::support::{JOIN, OURS, SKIP, cloud_config, text};
+use crate::support::{JOIN, OURS, SKIP, Site, cloud_config, text};
 
 tests![one_cluster_moves_and_its_neighbour_is_untouched, what_stops_a_move_changes_nothing];
 
@@ -33,6 +33,12 @@ async fn one_cluster_moves_and_its_neighbour_is_untouched() -> Result<()> {
     ensure!(staying.iter().chain([&"Cluster/b".into()]).all(|name| names(&plan, "stay").contains(name)), "{plan}");
     ensure!(contents(source).await? == before && contents(target).await?.is_empty());
 
+    let history = async |site: &Site<'_>| {
+        site.management.byohctl(&["host", "history", &a.name, "-n", &site.namespace, "-ojson"]).ok().await
+    };
+    let recorded = history(source).await?;
+    ensure!(recorded.contains("Claim"), "{recorded}");
+
     let writes_before = source.management.writes()?.len();
     let command = ["move", "-l", "site=north", "--free-hosts=site=north"];
     let result = ends(pair.byohctl(&command).await?, 0, "cluster a: copying 9 objects")?;
@@ -41,6 +47,7 @@ async fn one_cluster_moves_and_its_neighbour_is_untouched() -> Result<()> {
     until_settled(target, "a").await?;
     until_agent(target, &a, "Provisioned").await?;
     until_agent(target, &spare, "Available").await?;
+    assert_eq!(history(target).await?, recorded);
     let (stayed, arrived) = (contents(source).await?, contents(target).await?);
     ensure!(
         own.iter().all(|name| arrived.get(*name) == before.get(*name) && !stayed.contains_key(*name)),

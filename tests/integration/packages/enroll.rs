@@ -64,6 +64,16 @@ async fn it_enrolls_once_and_keeps_the_flags() -> Result<()> {
     reports(host.run("byoh-hostagent enroll").await?, "changed:")?;
     assert_eq!(labels().await?, json!({"site": "west"}));
 
+    // As configuration management does it: each release in a file of its own, and a link to the current one.
+    let link = "/usr/local/bin/byoh-hostagent";
+    for release in ["/opt/agent-1", "/opt/agent-2"] {
+        host.run(&format!("cp -L {link} {release} && ln -sfn {release} {link}")).ok().await?;
+        reports(host.run("byoh-hostagent enroll").await?, "changed:")?;
+        let running = host.run(&format!("readlink /proc/{}/exe", agent_process(&host).await?)).ok().await?;
+        assert_eq!(running.trim(), release);
+    }
+    reports(host.run("byoh-hostagent enroll").await?, "unchanged:")?;
+
     site.delete("ByoHost", host.name()).await?;
     site.until_gone("ByoHost", host.name()).await?;
     fails(enroll(&host, &site.token, "").await?, "expired or was revoked")?;
