@@ -8,8 +8,7 @@ use std::{
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderValue, header};
-use hyper_util::client::proxy::matcher::Matcher;
-use reqwest::{ClientBuilder, Response, Url, redirect::Policy};
+use reqwest::{ClientBuilder, Proxy, Response, Url, redirect::Policy};
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, pem::PemObject},
@@ -20,7 +19,10 @@ use super::{
     address::{origin, redirect},
     error::Fault,
 };
-use crate::client::{causes, crypto_provider};
+use crate::client::{
+    causes, crypto_provider,
+    proxy::{self, Proxies},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A caching mirror may send nothing until it has the file itself.
@@ -33,8 +35,7 @@ type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
 pub struct Client {
     /// Built at first use, since a warm cache needs no CA certificates.
     http: Arc<Lazy<Result<reqwest::Client, String>>>,
-    /// The same proxies as reqwest uses, to name them in errors.
-    proxies: Arc<Matcher>,
+    proxies: Arc<Proxies>,
     /// An origin, and the Authorization header that goes to it and to no other.
     authorization: Option<(String, HeaderValue)>,
 }
@@ -46,10 +47,13 @@ impl Login {
 }
 
 impl Client {
-    pub fn new(builder: ClientBuilder, proxies: Matcher, ca: Option<String>) -> Self {
+    pub fn new(builder: ClientBuilder, proxies: Proxies, ca: Option<String>) -> Self {
+        let proxies = Arc::new(proxies);
+        let chooser = proxies.clone();
         let build = move || {
             let tls = tls_config(&ca.unwrap_or_default()).map_err(|error| error.to_string())?;
             builder
+                .proxy(Proxy::custom(move |url| proxy_for(&chooser, url).ok().flatten()))
                 .tls_backend_preconfigured(tls)
                 .user_agent(concat!("byoh/", env!("CARGO_PKG_VERSION")))
                 .connect_timeout(CONNECT_TIMEOUT)
@@ -59,7 +63,7 @@ impl Client {
                 .build()
                 .map_err(|error| root_cause(&error))
         };
-        Self { http: Arc::new(LazyLock::new(Box::new(build))), proxies: Arc::new(proxies), authorization: None }
+        Self { http: Arc::new(LazyLock::new(Box::new(build))), proxies, authorization: None }
     }
 
     /// With the proxies that the environment names.
@@ -69,13 +73,7 @@ impl Client {
 
     /// The same, with a CA besides the host's own.
     pub fn trusting(ca: Option<String>) -> Self {
-        // reqwest would take `*` for all host names, and for no IP address.
-        let exempt = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
-        if exempt.split(',').any(|entry| entry.trim() == "*") {
-            Self::new(ClientBuilder::new().no_proxy(), Matcher::builder().build(), ca)
-        } else {
-            Self::new(ClientBuilder::new(), Matcher::from_env(), ca)
-        }
+        Self::new(ClientBuilder::new(), Proxies::from_env().or_all_proxy(), ca)
     }
 
     pub fn authorized(&self, server: &str, header: Option<String>) -> Self {
@@ -101,7 +99,8 @@ impl Client {
             if let Some((_, login)) = self.authorization.as_ref().filter(|(meant_for, _)| *meant_for == origin(&url)) {
                 request = request.header(header::AUTHORIZATION, login);
             }
-            let response = request.send().await.map_err(|error| self.fault(&url, &error))?;
+            let proxy = proxy_for(&self.proxies, &url).map_err(|error| Fault::Unexpected(error.to_string()))?;
+            let response = request.send().await.map_err(|error| fault(&url, proxy, &error))?;
             let location = response.headers().get(header::LOCATION).and_then(|value| value.to_str().ok());
             let Some(location) = location.filter(|_| response.status().is_redirection()) else { return Ok(response) };
             url = redirect(&url, location)
@@ -109,17 +108,21 @@ impl Client {
         }
         Err(Fault::Unexpected("it redirects in a circle".into()))
     }
+}
 
-    fn fault(&self, url: &Url, error: &reqwest::Error) -> Fault {
-        let proxy = url.as_str().parse().ok().and_then(|uri| self.proxies.intercept(&uri));
-        match proxy.and_then(|proxy| proxy.uri().to_string().parse().ok()) {
+fn proxy_for(proxies: &Proxies, url: &Url) -> Result<Option<Url>, proxy::Error> {
+    let chosen = origin(url).parse().ok().map(|destination| proxies.choose(&destination)).transpose()?;
+    Ok(chosen.flatten().and_then(|proxy| proxy.to_string().parse().ok()))
+}
+
+    fn fault(url: &Url, proxy: Option<Url>, error: &reqwest::Error) -> Fault {
+        match proxy {
             _ if causes(error).any(|cause| cause.is::<rustls::Error>()) => Fault::Tls(origin(url), root_cause(error)),
             Some(proxy) if error.is_connect() => Fault::Proxy(origin(&proxy), root_cause(error)),
             _ if error.is_connect() || error.is_timeout() => Fault::Unreachable(origin(url), root_cause(error)),
             _ => interrupted(error),
         }
     }
-}
 
 /// The system's CAs and the plan's. reqwest's own verifier would refuse a host that has none, even for plain HTTP.
 fn tls_config(ca: &str) -> Result<ClientConfig, rustls::Error> {

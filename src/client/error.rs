@@ -48,6 +48,9 @@ pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a 
 /// The server's own words, or the root cause when there was no answer.
 pub fn describe(error: &kube::Error) -> String {
     match error {
+        kube::Error::Api(status) if status.message.contains("HTTP request to an HTTPS server") => {
+            "the server speaks HTTPS; start the kubeconfig's `server` with https://".into()
+        }
         kube::Error::Api(status) => printable(&status.message),
         // The parser's message could quote a Secret.
         kube::Error::SerdeError(_) => "the server's answer could not be decoded".into(),

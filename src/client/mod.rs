@@ -1,11 +1,13 @@
 //! Talking to an API server: kubeconfigs, TLS, deadlines, backoff and watches.
 
 mod backoff;
+mod connector;
 mod error;
 pub mod kubeconfig;
 mod lean;
 mod multiplexed;
 mod patch;
+pub mod proxy;
 mod watch;
 
 use std::time::Duration;
@@ -44,6 +46,10 @@ pub fn install_crypto() {
 /// A client whose requests all have a deadline and are sent once: retrying is up to the caller, who knows if it is
 /// safe.
 pub fn connect(mut config: Config) -> kube::Result<Client> {
+    // kube's own client cannot log in to a SOCKS proxy, and its errors name no proxy.
+    if config.proxy_url.is_some() {
+        return connect_multiplexed(config);
+    }
     config.connect_timeout = Some(TIME_TO_CONNECT);
     config.read_timeout = Some(SILENCE);
     config.default_retry = false;

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
+    client::legacy,
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::{
@@ -14,21 +14,16 @@ use kube::{
 use parking_lot::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
-use super::{DEADLINE, TIME_TO_CONNECT, connect, late};
+use super::{DEADLINE, connector::connector, late};
 
 /// Longer than the usual time between heartbeats, so a healthy connection carries no pings.
 const PING_AFTER: Duration = Duration::from_secs(45);
 
-/// Like [`connect`], which it falls back on behind a proxy. A server that lacks HTTP/2 gets HTTP/1.1.
+/// Like [`super::connect`]. A server that lacks HTTP/2 gets HTTP/1.1.
 pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
-    if config.proxy_url.is_some() {
-        return connect(config);
-    }
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(TIME_TO_CONNECT));
-    let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+    let tls = config.rustls_client_config()?;
+    let tcp = connector(&config, &tls);
+    let mut tls = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         let name = name.try_into().map_err(|error| kube::Error::Service(Box::new(error)))?;
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name));

@@ -59,24 +59,24 @@ async fn run(Cli { global, command }: Cli) -> Result<()> {
     }
     match command {
         Command::Version { client } => version::run(global, client).await,
-        Command::Token(TokenCommand::List) => token::list(&Session::open(global).await?).await,
-        Command::Token(TokenCommand::Delete { names }) => token::delete(&Session::open(global).await?, &names).await,
+        Command::Token(TokenCommand::List) => token::list(&Session::open(global)?).await,
+        Command::Token(TokenCommand::Delete { names }) => token::delete(&Session::open(global)?, &names).await,
         Command::Agent(AgentCommand::Upgrade(args)) => {
-            maintenance::upgrade_agents(&Session::open(global).await?, args).await
+            maintenance::upgrade_agents(&Session::open(global)?, args).await
         }
-        Command::Maintenance(command) => maintenance::run(&Session::open(global).await?, command).await,
-        Command::Etcd(command) => etcd::run(&Session::open(global).await?, command).await,
-        Command::SupportBundle(args) => support_bundle::run(&Session::open(global).await?, args).await,
+        Command::Maintenance(command) => maintenance::run(&Session::open(global)?, command).await,
+        Command::Etcd(command) => etcd::run(&Session::open(global)?, command).await,
+        Command::SupportBundle(args) => support_bundle::run(&Session::open(global)?, args).await,
         Command::Completion { shell } => output::print(args::completion(shell)),
         Command::Mirror(args) => mirror::run(&args, global.output).await,
-        Command::Token(TokenCommand::Create(args)) => token::create(&Session::open(global).await?, args).await,
-        Command::Host(command) => host(&Session::open(global).await?, command).await,
-        Command::InPlace(command) => in_place::run(&Session::open(global).await?, command).await,
-        Command::Handover(args) => moving::handover::run(&Session::open(global).await?, args).await,
-        Command::Move(args) => moving::run(&Session::open(global).await?, args).await,
-        Command::Backup(args) => moving::backup::run(&Session::open(global).await?, args).await,
+        Command::Token(TokenCommand::Create(args)) => token::create(&Session::open(global)?, args).await,
+        Command::Host(command) => host(&Session::open(global)?, command).await,
+        Command::InPlace(command) => in_place::run(&Session::open(global)?, command).await,
+        Command::Handover(args) => moving::handover::run(&Session::open(global)?, args).await,
+        Command::Move(args) => moving::run(&Session::open(global)?, args).await,
+        Command::Backup(args) => moving::backup::run(&Session::open(global)?, args).await,
         Command::Doctor { timeout, kubernetes_version } => {
-            doctor::run(&Session::open(global).await?, timeout, kubernetes_version.as_deref()).await
+            doctor::run(&Session::open(global)?, timeout, kubernetes_version.as_deref()).await
         }
     }
 }

@@ -18,7 +18,7 @@ pub const PROVIDER: &str = "cluster.x-k8s.io/provider=infrastructure-byoh";
 pub async fn run(global: Global, client_only: bool) -> Result<()> {
     let (format, mut manager) = (global.output, None);
     if !client_only {
-        let asked = async { manager_image(&Session::open(global).await?).await };
+        let asked = async { manager_image(&Session::open(global)?).await };
         manager = asked.await.inspect_err(|error| warn(format!("{error:#}"))).ok().flatten();
     }
     output::print(match format {

@@ -27,7 +27,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use anyhow::Context as _;
 use axum::{Router, routing::get};
-use kube::{Client, Config, config::Kubeconfig};
+use kube::{Client, Config};
 use prometheus_client::registry::Registry;
 use tokio_util::sync::CancellationToken;
 
@@ -52,7 +52,7 @@ pub fn main() -> ExitCode {
 #[tokio::main(worker_threads = 2)]
 async fn run(flags: Flags) -> anyhow::Result<()> {
     let shutdown = daemon::shutdown_signal()?;
-    let config = management_cluster(&flags).await.context("no usable management cluster; set KUBECONFIG")?;
+    let config = management_cluster(&flags).context("no usable management cluster; set KUBECONFIG")?;
     let lease_namespace = flags.leader_election_namespace.clone().unwrap_or(config.default_namespace.clone());
     let client = client::connect(config)?;
 
@@ -88,21 +88,13 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn management_cluster(flags: &Flags) -> anyhow::Result<Config> {
-    let kubeconfig = match &flags.kubeconfig {
-        Some(path) => Some(Kubeconfig::read_from(path)),
-        None if std::env::var_os("KUBECONFIG").is_some() => Some(Kubeconfig::read()),
-        None => None,
-    };
-    let kubeconfig = match kubeconfig {
-        Some(kubeconfig) => kubeconfig,
-        None => match Config::incluster() {
-            Ok(config) => return Ok(config),
-            Err(_) => Kubeconfig::read(),
-        },
-    };
-    let kubeconfig = kubeconfig.map_err(client::kubeconfig::Error::from)?;
-    Ok(client::kubeconfig::config(kubeconfig).await?)
+/// In controller-runtime's order: the flag, `$KUBECONFIG`, the pod's ServiceAccount, `~/.kube/config`.
+fn management_cluster(flags: &Flags) -> anyhow::Result<Config> {
+    let is_named = flags.kubeconfig.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
+    match Config::incluster() {
+        Ok(config) if !is_named => Ok(config),
+        _ => client::kubeconfig::load(flags.kubeconfig.as_deref(), None),
+    }
 }
 
 async fn serve_probes_and_metrics(flags: &Flags, registry: Registry) -> anyhow::Result<()> {

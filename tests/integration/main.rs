@@ -45,6 +45,7 @@ mod in_place;
 mod in_pods;
 mod install;
 mod isolation;
+mod kubeconfigs;
 mod lab;
 mod leftovers;
 mod legacy;
@@ -91,6 +92,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     in_pods::tests,
     install::tests,
     isolation::tests,
+    kubeconfigs::tests,
     lab::tests,
     leftovers::tests,
     legacy::tests,

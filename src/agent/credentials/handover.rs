@@ -16,7 +16,7 @@ use kube::{Api, api::PostParams};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
-use super::{Credentials, Enrollment, certificate, current_cluster};
+use super::{Credentials, Enrollment, certificate};
 use crate::{
     agent::{
         channels::{HeartbeatResult, WatchedHost},
@@ -30,7 +30,7 @@ use crate::{
         names,
         text::printable,
     },
-    client::{self, Backoff, Diagnose, describe, kubeconfig},
+    client::{self, Backoff, Diagnose, describe, kubeconfig::{self, current_cluster}},
 };
 
 /// A cluster that does not answer for this long may be gone for good, as the first one of a pivot is.
@@ -52,8 +52,8 @@ impl Handover {
         Some(Self { name: secret.metadata.name?, kubeconfig })
     }
 
-    async fn config(&self) -> anyhow::Result<kube::Config> {
-        kubeconfig::untrusted_config(self.kubeconfig.as_bytes()).await.context("its kubeconfig is unusable")
+    fn config(&self) -> anyhow::Result<kube::Config> {
+        kubeconfig::untrusted_config(self.kubeconfig.as_bytes()).context("its kubeconfig is unusable")
     }
 }
 
@@ -243,7 +243,7 @@ impl Handovers<'_> {
     async fn take(&self, way: &Handover) -> anyhow::Result<Credentials> {
         let cluster = current_cluster(&kubeconfig::parse(way.kubeconfig.as_bytes())?)?;
         let user: &HostUser = &self.credentials.user;
-        let credentials = self.enrollment.obtain(&client::connect(way.config().await?)?, &cluster, user).await?;
+        let credentials = self.enrollment.obtain(&client::connect(way.config()?)?, &cluster, user).await?;
         tracing::info!(
             server = credentials.server(),
             "followed ByoHost {}/{} to its new cluster",
@@ -259,7 +259,7 @@ impl Handovers<'_> {
 
 /// Finds out now, while the old cluster can still be told, whether the target would answer.
 async fn probe(way: &Handover) -> anyhow::Result<()> {
-    let config = way.config().await?;
+    let config = way.config()?;
     let server = config.cluster_url.clone();
     let answer = certificate::may_ask(&client::connect(config)?).await;
     answer.map_err(|error| anyhow::anyhow!("cannot reach {server}: {}", describe(&error)))

@@ -15,11 +15,10 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::{SignedDuration, Timestamp};
 use kube::{
     Api, Client,
-    config::{AuthInfo, Cluster, Kubeconfig},
+    config::{AuthInfo, Cluster},
 };
 use serde_json::json;
 use tokio::{
@@ -37,7 +36,7 @@ use super::{
 };
 use crate::{
     api::{host::ByoHost, identity::HostUser, names::sha256_hex},
-    client::{self, Backoff, describe, kubeconfig},
+    client::{self, Backoff, describe, kubeconfig::{self, current_cluster}},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
@@ -59,19 +58,11 @@ pub struct Credentials {
     auth: AuthInfo,
 }
 
-pub fn current_cluster(kubeconfig: &Kubeconfig) -> anyhow::Result<Cluster> {
-    let context = kubeconfig.contexts.iter().find(|named| Some(&named.name) == kubeconfig.current_context.as_ref());
-    let name = context.and_then(|named| named.context.as_ref()).map(|context| &context.cluster);
-    let cluster =
-        kubeconfig.clusters.iter().find(|named| Some(&named.name) == name).and_then(|named| named.cluster.clone());
-    cluster.context("it has no current-context that names one of its clusters")
-}
-
 impl Credentials {
     async fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         let kubeconfig = kubeconfig::parse(bytes)?;
         let cluster = current_cluster(&kubeconfig)?;
-        let config = kubeconfig::config(kubeconfig).await?;
+        let config = kubeconfig::config(&kubeconfig)?;
         let auth = config.auth_info.clone();
         let (user, begins, expires) = certificate::inspect(&auth)
             .and_then(|(user, begins, expires)| Some((HostUser::parse(&user)?, begins, expires)))
@@ -205,16 +196,9 @@ impl Enrollment {
 
     /// `file` is where the content came from, and what its relative paths start at.
     pub async fn enroll_with(&self, content: &[u8], file: &Path) -> anyhow::Result<Credentials> {
-        let mut kubeconfig = kubeconfig::parse(content)?;
-        for cluster in kubeconfig.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
-            if let Some(authority) = cluster.certificate_authority.take().map(|path| file.with_file_name("").join(path))
-            {
-                let pem = fs::read(&authority).with_context(|| format!("cannot read {}", authority.display()))?;
-                cluster.certificate_authority_data = Some(BASE64_STANDARD.encode(pem));
-            }
-        }
+        let kubeconfig = kubeconfig::resolve_paths(kubeconfig::parse(content)?, file);
         let cluster = current_cluster(&kubeconfig)?;
-        let config = kubeconfig::config(kubeconfig).await?;
+        let config = kubeconfig::config(&kubeconfig)?;
         let namespace = self.flags.namespace.clone().unwrap_or(config.default_namespace.clone());
         let user = HostUser { namespace, host: self.host.clone(), fingerprint: self.key.fingerprint() };
         let credentials = self.obtain(&client::connect(config)?, &cluster, &user).await.map_err(|error| match error

@@ -5,11 +5,11 @@ use std::{fs, path::Path};
 use anyhow::{Context, anyhow};
 use kube::config::Kubeconfig;
 
-use super::{Credentials, ENROLLED_WITH, Enrollment, Unauthorized, certificate, credentials_path, current_cluster};
+use super::{Credentials, ENROLLED_WITH, Enrollment, Unauthorized, certificate, credentials_path};
 use crate::{
     agent::host::disk::write_private,
     api::{identity::HostUser, legacy, names::sha256_hex},
-    client::{self, kubeconfig},
+    client::{self, kubeconfig::{self, current_cluster}},
 };
 
 /// The Go agent's kubeconfig and the host that it names, if that is what is stored.
@@ -38,7 +38,7 @@ impl Enrollment {
         let user = HostUser { namespace, host: self.host.clone(), fingerprint: self.key.fingerprint() };
         let obtained = async {
             let cluster = current_cluster(&kubeconfig)?;
-            let requester = client::connect(kubeconfig::config(kubeconfig).await?)?;
+            let requester = client::connect(kubeconfig::config(&kubeconfig)?)?;
             self.obtain(&requester, &cluster, &user).await.map_err(|error| match error.downcast() {
                 Ok(Unauthorized) => anyhow!("it has expired, or is not of this management cluster"),
                 Err(other) => other,

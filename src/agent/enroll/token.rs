@@ -10,9 +10,9 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 
 use crate::{
-    agent::credentials::{Credentials, current_cluster},
+    agent::credentials::Credentials,
     api::text::printable,
-    client::kubeconfig,
+    client::kubeconfig::{self, current_cluster},
 };
 
 const STANDARD_INPUT: &str = "-";
@@ -44,7 +44,7 @@ impl Token {
             Box::new(File::open(&self.file)?)
         };
         ensure!((source.take(MAX_BYTES).read_to_end(&mut self.content)? as u64) < MAX_BYTES, "it is far too long");
-        let kubeconfig = kubeconfig::parse(&self.content)?;
+        let kubeconfig = kubeconfig::resolve_paths(kubeconfig::parse(&self.content)?, &self.file);
         self.server = current_cluster(&kubeconfig)?.server.context("it names no server")?;
         let context = kubeconfig.contexts.into_iter().find(|it| Some(&it.name) == kubeconfig.current_context.as_ref());
         self.namespace = context.and_then(|named| named.context?.namespace);

@@ -189,7 +189,7 @@ async fn https_goes_through_a_proxy_unless_no_proxy_names_the_server() {
         "Basic bWU6aHVudGVyMg==" => b"HTTP/1.1 200 OK\r\n\r\n".into(),
         _ => answer(407, &[], b""),
     });
-    let (proxy, mut plan, mut host) = (proxy.await, plan_from(&server.url), Host::new());
+    let (proxy, mut plan, mut host) = (proxy.await, plan_from(&server.named()), Host::new());
 
     host.proxy = proxy.url.replace("//", "//me:mistyped@");
     let message = host.fails(&plan, Kubeadm, &[KUBEADM, &proxy.url, "authorization required", "NO_PROXY"]).await;
@@ -202,7 +202,7 @@ async fn https_goes_through_a_proxy_unless_no_proxy_names_the_server() {
     assert_eq!(proxy.requests().len(), 2);
     assert!(server.requests().iter().all(|request| request.header("proxy-authorization").is_empty()));
 
-    host.no_proxy = ".example.org, 127.0.0.0/8";
+    host.no_proxy = "192.0.2.0/24, example.org,";
     assert_eq!(host.content(&plan, Kubelet).await, b"kubelet");
     assert_eq!(proxy.requests().len(), 0);
 }
@@ -210,9 +210,9 @@ async fn https_goes_through_a_proxy_unless_no_proxy_names_the_server() {
 #[tokio::test]
 async fn plain_http_is_asked_of_the_proxy() {
     let empty = Server::of(Files::default()).await;
-    let files = Files::complete().0.into_iter().map(|(path, file)| (format!("{}{path}", empty.url), file));
+    let files = Files::complete().0.into_iter().map(|(path, file)| (format!("{}{path}", empty.named()), file));
     let host = Host { proxy: Server::of(Files(files.collect())).await.url, ..Host::new() };
-    assert_eq!(host.content(&plan_from(&empty.url), Kubeadm).await, b"kubeadm");
+    assert_eq!(host.content(&plan_from(&empty.named()), Kubeadm).await, b"kubeadm");
 }
 
 #[tokio::test]

@@ -9,7 +9,7 @@ mod server;
 use std::{collections::HashMap, io::Write};
 
 use flate2::{Compression, write::GzEncoder};
-use hyper_util::client::proxy::matcher::Matcher;
+use crate::client::proxy::Proxies;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -90,12 +90,9 @@ impl Host {
     }
 
     async fn fetch(&self, plan: &Plan, wanted: &[Component]) -> Result<Vec<Binary>, Error> {
-        let proxies = Matcher::builder().all(self.proxy.clone()).no(self.no_proxy).build();
+        let proxies = Proxies { https: self.proxy.clone(), http: self.proxy.clone(), no_proxy: self.no_proxy.into() };
         let cache = Cache::open(self.directory.path(), self.bound)?;
-        let mut builder = reqwest::ClientBuilder::new().no_proxy();
-        if let Ok(proxy) = reqwest::Proxy::all(&self.proxy) {
-            builder = builder.proxy(proxy.no_proxy(reqwest::NoProxy::from_string(self.no_proxy)));
-        }
+        let builder = reqwest::ClientBuilder::new().resolve(server::NAME, ([127, 0, 0, 1], 0).into());
         fetch_with(Client::new(builder, proxies, plan.access.ca.clone()), plan, wanted, &cache).await
     }
 

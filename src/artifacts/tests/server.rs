@@ -13,6 +13,8 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Files;
 
+pub const NAME: &str = "mirror.example.org";
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub target: String,
@@ -84,6 +86,11 @@ impl Server {
         Self { url, ca, requests }
     }
 
+    /// Its URL under a name, since no proxy is used for a loopback address.
+    pub fn named(&self) -> String {
+        self.url.replace("127.0.0.1", NAME)
+    }
+
     /// Those since the last call.
     pub fn requests(&self) -> Vec<Request> {
         std::mem::take(&mut self.requests.lock())
@@ -101,8 +108,8 @@ async fn serve(
     let headers = headers.map(|(name, value)| (name.to_lowercase(), value.into())).collect();
     let response = respond(Request { target: target.clone(), headers });
     stream.write_all(&response).await?;
-    if head.starts_with("CONNECT 127.0.0.1:") && response.starts_with(b"HTTP/1.1 200") {
-        copy_bidirectional(&mut stream, &mut TcpStream::connect(target).await?).await?;
+    if head.starts_with(&format!("CONNECT {NAME}:")) && response.starts_with(b"HTTP/1.1 200") {
+        copy_bidirectional(&mut stream, &mut TcpStream::connect(target.replace(NAME, "127.0.0.1")).await?).await?;
     }
     stream.shutdown().await
 }
@@ -114,7 +121,7 @@ pub fn identity() -> (String, TlsAcceptor) {
     authority.distinguished_name.push(DnType::CommonName, "Private CA");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    let certificate = CertificateParams::new(["127.0.0.1", NAME].map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
     let config = ServerConfig::builder_with_provider(CryptoProvider::get_default().unwrap().clone());
     let config = config

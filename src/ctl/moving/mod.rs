@@ -44,7 +44,7 @@ const GO_ON: &str = "Run the same command again to finish the move, or add --rol
 
 async fn open_target(source: &Session, args: &TargetArgs) -> Result<Option<Session>> {
     let Some(kubeconfig) = args.to_kubeconfig.clone() else { return Ok(None) };
-    source.beside(kubeconfig, args.to_context.clone()).await.map(Some).context("--to-kubeconfig")
+    source.beside(kubeconfig, args.to_context.clone()).map(Some).context("--to-kubeconfig")
 }
 
 fn same_cluster() -> anyhow::Error {

@@ -256,7 +256,7 @@ impl ClusterCache {
         let secret = Api::<Secret>::namespaced(self.management.clone(), &key.namespace).get(&name).await;
         let secret = secret.map_err(|error| format!("cannot get Secret {name}: {}", describe(&error)))?;
         let value = secret.data.unwrap_or_default().remove("value").unwrap_or_default();
-        let config = kubeconfig::untrusted_config(&value.0).await;
+        let config = kubeconfig::untrusted_config(&value.0);
         let config = config.map_err(|error| format!("Secret {name} is unusable: {error}"))?;
         client::connect(config).map_err(|error| describe(&error))
     }

@@ -42,7 +42,7 @@ pub fn node_name(hostname: &str) -> String {
 
 /// A client for the node's own cluster, with the kubelet's credentials.
 pub async fn kubelets_client() -> anyhow::Result<kube::Client> {
-    let mut config = kubeconfig::config(kubeconfig::parse(&fs::read(KUBELET_CONF)?)?).await?;
+    let mut config = kubeconfig::config(&kubeconfig::parse(&fs::read(KUBELET_CONF)?)?)?;
     config.proxy_url = None;
     Ok(client::connect(config)?)
 }

@@ -54,7 +54,7 @@ pub async fn connect(url: &str) -> anyhow::Result<kube::Client> {
     let user =
         json!({"client-certificate": path("healthcheck-client.crt"), "client-key": path("healthcheck-client.key")});
     let mut config =
-        kubeconfig::config(kubeconfig::parse(kubeconfig::render(&cluster, &user, None).as_bytes())?).await?;
+        kubeconfig::config(&kubeconfig::parse(kubeconfig::render(&cluster, &user, None).as_bytes())?)?;
     config.proxy_url = None;
     Ok(client::connect(config)?)
 }
