@@ -25,14 +25,16 @@ topologySpreadConstraints: []
 priorityClassName: ""
 podLabels: {}
 podAnnotations: {}
+# The image's user is 65532. OpenShift assigns another, and refuses a pod that names its own.
 podSecurityContext:
   runAsNonRoot: true
-  runAsUser: 65532
   seccompProfile:
     type: RuntimeDefault
 
 # The manager's flags. An empty one keeps the manager's default.
 manager:
+  # What hosts authenticate with: certificate, or service-account on EKS, GKE and OpenShift.
+  hostCredentials: certificate
   # Every new host's key waits for `byohctl host approve`.
   manualCSRApproval: false
   # How long a host may be silent (90s).

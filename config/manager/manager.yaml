@@ -33,8 +33,8 @@ spec:
       serviceAccountName: byoh-controller-manager
       terminationGracePeriodSeconds: 30
       securityContext:
+        # The image's user is 65532. OpenShift assigns another, and refuses a pod that names its own.
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
       containers:
@@ -49,6 +49,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            - name: BYOH_HOST_CREDENTIALS
+              value: ${BYOH_HOST_CREDENTIALS:=certificate}
           ports:
             - name: webhook-server
               containerPort: 9443

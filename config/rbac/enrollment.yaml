@@ -1,4 +1,4 @@
-# Tokens ask for a first certificate, and agents for a renewal. All else that a host may do is in its own Role.
+# Tokens ask for a host's first credentials, and agents for a renewal. All else that a host may do is in its own Role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -27,6 +27,13 @@ subjects:
   - apiGroup: rbac.authorization.k8s.io
     kind: Group
     name: byoh:agents
+  # The same two with --host-credentials service-account.
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:serviceaccounts:byoh-system-enrollment
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:serviceaccounts:byoh-system-hosts
   # The agent that replaces v0.5.0's asks with the old certificate.
   - apiGroup: rbac.authorization.k8s.io
     kind: Group

@@ -64,6 +64,13 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
+  # With --host-credentials service-account: its two namespaces, in which clusterctl cannot install a Role either.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
@@ -88,7 +95,7 @@ rules:
   # Denying takes this verb too, and a token's request to any other built-in signer is denied.
   - apiGroups: [certificates.k8s.io]
     resources: [signers]
-    resourceNames: [kubernetes.io/*]
+    resourceNames: [kubernetes.io/*, infrastructure.cluster.x-k8s.io/byoh-host-token]
     verbs: [approve]
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]

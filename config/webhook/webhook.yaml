@@ -51,7 +51,9 @@ webhooks:
     # Spares honest reports the call, so that they arrive while the manager is down. Before Kubernetes 1.28 all are sent.
     matchConditions:
       - name: from-a-host
-        expression: "has(request.userInfo.groups) && 'byoh:agents' in request.userInfo.groups"
+        expression: >-
+          has(request.userInfo.groups) &&
+          request.userInfo.groups.exists(group, group in ['byoh:agents', 'system:serviceaccounts:byoh-system-hosts'])
       - name: changes-the-managers-part
         expression: >-
           ['phase', 'conditions', 'machineRef'].exists(field,

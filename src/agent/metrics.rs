@@ -86,9 +86,9 @@ fn registry() -> Registry {
     whole
 }
 
-pub fn certificate(renewal: Timestamp, expiry: Timestamp) {
+pub fn certificate(renewal: Timestamp, expiry: Option<Timestamp>) {
     let mut state = METRICS.state.lock();
-    (state.renewal, state.expiry) = (Some(renewal), Some(expiry));
+    (state.renewal, state.expiry) = (Some(renewal), expiry);
 }
 
 pub fn heartbeat(heartbeat: HeartbeatResult) {

@@ -69,7 +69,7 @@ async fn dispatch(mut flags: Flags) -> anyhow::Result<()> {
     }
     match flags.action {
         Some(Action::Enroll { timeout, force }) => enroll::run(&flags, timeout, force).await,
-        Some(Action::Status { output }) => status::run(&flags, output).await,
+        Some(Action::Status { output }) => status::run(&flags, output),
         Some(Action::Check { kubernetes_version: version, control_plane }) => {
             commands::check(&flags, MachineKind { version, control_plane }).await
         }

@@ -41,7 +41,10 @@ struct Enrollment {
     name: String,
     server: String,
     key_fingerprint: String,
-    certificate_expires_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    certificate_expires_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_secret: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -52,8 +55,8 @@ struct Claim {
     failure: Option<Problem>,
 }
 
-pub async fn run(flags: &Flags, format: Format) -> anyhow::Result<()> {
-    let status = read(flags).await;
+pub fn run(flags: &Flags, format: Format) -> anyhow::Result<()> {
+    let status = read(flags);
     let text = match format {
         Format::Json => serde_json::to_string_pretty(&status)? + "\n",
         Format::Text => rows(status)
@@ -66,8 +69,8 @@ pub async fn run(flags: &Flags, format: Format) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn read(flags: &Flags) -> Status {
-    let (stored, journal) = (Credentials::stored(&flags.state_dir).await, Journal::open(&flags.state_dir));
+fn read(flags: &Flags) -> Status {
+    let (stored, journal) = (Credentials::stored(&flags.state_dir), Journal::open(&flags.state_dir));
     let enrollment_error = stored.as_ref().err().map(|error| match credentials::takeover::is_due(&flags.state_dir) {
         true => "v0.5.0's, until this agent runs".into(),
         false => format!("{error:#}"),
@@ -82,6 +85,7 @@ async fn read(flags: &Flags) -> Status {
             name: stored.user.host,
             key_fingerprint: stored.user.fingerprint,
             certificate_expires_at: stored.expires,
+            token_secret: stored.token_secret,
         }),
         enrollment_error,
         handover_to: credentials::handover::target(&flags.state_dir),
@@ -99,7 +103,10 @@ fn rows(status: Status) -> Vec<(&'static str, String)> {
             ("ByoHost", format!("{}/{}", enrollment.namespace, enrollment.name)),
             ("Server", enrollment.server),
             ("Key", enrollment.key_fingerprint),
-            ("Certificate", format!("good until {}", enrollment.certificate_expires_at)),
+            match enrollment.certificate_expires_at {
+                Some(expiry) => ("Certificate", format!("good until {expiry}")),
+                None => ("Token", enrollment.token_secret.unwrap_or_default()),
+            },
         ]),
         None => rows.push(("ByoHost", status.enrollment_error.unwrap_or("not enrolled".into()))),
     }

@@ -4,7 +4,6 @@
 //! [`ByoHost::protocol`] is the one place that chooses it.
 
 use super::{
-    Object,
     host::ByoHost,
     host_metadata,
     host_state::{self, HostState, PhaseInputs},
@@ -109,8 +108,7 @@ impl AgentProtocol for Current {
     }
 
     fn user(&self, host: &ByoHost) -> Option<String> {
-        let fingerprint = host.key_fingerprint()?.into();
-        Some(HostUser { namespace: host.ns().into(), host: host.name().into(), fingerprint }.to_string())
+        HostUser::of(host).map(|user| user.to_string())
     }
 
     fn version<'a>(&self, host: &'a ByoHost) -> &'a str {

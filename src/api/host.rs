@@ -315,10 +315,15 @@ pub struct AgentState {
     /// A digest of the host's boot ID and MAC addresses. Two hosts that share a key overwrite each other's.
     #[serde(skip_serializing_if = "unset")]
     pub instance: String,
-    /// What the agent can do that v0.6.0's could not: ConfirmOldNode, Queries, ResetCommands, SkipInstallation.
+    /// What the agent can do that v0.6.0's could not: ConfirmOldNode, Queries, ResetCommands, ServiceAccountTokens,
+    /// SkipInstallation.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 64))]
     pub declared_features: Vec<String>,
+    /// With --host-credentials service-account: the Secret of the token that the agent uses. The manager deletes the
+    /// one before it.
+    #[serde(skip_serializing_if = "unset")]
+    pub token_secret: String,
     /// The types of spec.operation that the agent can carry out.
     #[serde(skip_serializing_if = "unset")]
     #[schemars(length(max = 64))]
@@ -349,6 +354,7 @@ pub enum Feature {
     ConfirmOldNode,
     Queries,
     ResetCommands,
+    ServiceAccountTokens,
     SkipInstallation,
 }
 

@@ -10,6 +10,7 @@ pub mod etcd;
 pub mod hardware;
 pub mod history;
 pub mod host;
+pub mod host_credentials;
 mod host_metadata;
 pub mod host_state;
 pub mod identity;
@@ -26,6 +27,7 @@ pub mod quantity;
 pub mod query;
 pub mod quorum;
 pub mod reason;
+pub mod sealed;
 pub mod selector;
 #[cfg(test)]
 pub mod tests;

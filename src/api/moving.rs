@@ -1,6 +1,7 @@
 //! What a move to another management cluster stores: the record of its progress, and the Secret that
 //! hands agents over to the target.
 
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,12 @@ use super::{Object, names};
 pub const HANDOVER_PREFIX: &str = "byoh-handover-";
 /// The key of the target's bootstrap kubeconfig in a handover's Secret.
 pub const HANDOVER_KEY: &str = "bootstrap-kubeconfig";
+/// The annotation that says when the token in a handover's Secret ends.
+pub const HANDOVER_EXPIRES: &str = "byoh.infrastructure.cluster.x-k8s.io/expires";
+
+pub fn handover_has_expired(secret: &impl Object, now: Timestamp) -> bool {
+    secret.annotation(HANDOVER_EXPIRES).and_then(|time| time.parse().ok()).is_some_and(|end| now > end)
+}
 
 /// The progress of a move. The target's controllers are unpaused from `Starting` on, and the source's only before
 /// `Copying` and from `Undoing` on.

@@ -60,7 +60,11 @@ pub const RESTORING_ETCD: &str = "byoh.infrastructure.cluster.x-k8s.io/restoring
 pub const EXTENSION_CONFIG: &str = "byoh";
 /// Marks the Role, RoleBinding and Lease that are derived from a host.
 pub const HOST_ACCESS: &str = "byoh.infrastructure.cluster.x-k8s.io/host-access";
-/// On a token's Secret: the BootstrapKubeconfig that it was made for.
+/// On a host's ServiceAccount: the namespace, name and key of the host, as in a certificate's subject.
+pub const HOST_USER: &str = "byoh.infrastructure.cluster.x-k8s.io/host";
+/// On a host's ServiceAccount: the names of its token Secrets, oldest first.
+pub const TOKEN_SECRETS: &str = "byoh.infrastructure.cluster.x-k8s.io/token-secrets";
+/// On a token's Secret or ServiceAccount: the BootstrapKubeconfig that it was made for.
 pub const TOKEN_OWNER: &str = "byoh.infrastructure.cluster.x-k8s.io/bootstrap-kubeconfig";
 /// On a BootstrapKubeconfig with `maxUses`: a short digest of each host and key that it has admitted.
 pub const USED_BY: &str = "byoh.infrastructure.cluster.x-k8s.io/used-by";

@@ -2,27 +2,19 @@
 //! needed most while a step hangs.
 //!
 //! The answer is in the ByoHost's status, which many may read. So it is encrypted to a key that the asker has made for
-//! this one query: X25519, HKDF-SHA256 and ChaCha20-Poly1305. Writing a query takes the right to get Secrets.
+//! this one query. Writing a query takes the right to get Secrets.
 
 use std::io::{Read, Write};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
-use ring::{
-    aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce},
-    agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral},
-    hkdf::{HKDF_SHA256, Salt},
-    rand::SystemRandom,
-};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{host::random_id, unset};
+use super::{host::random_id, sealed::{self, OneTimeKey}, unset};
 
 /// Compressed and in base64, any text of this size fits into an object.
 pub const MAX_ANSWER_BYTES: usize = 1 << 20;
 pub const MAX_LINES: i32 = 20_000;
-const KEY_BYTES: usize = 32;
 
 /// A question to the host's agent. Written by byohctl, which removes it again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -90,27 +82,13 @@ pub struct Answer {
 }
 
 /// Opens the answer to one query.
-pub struct AnswerKey(EphemeralPrivateKey);
-
-fn key_pair() -> Option<(EphemeralPrivateKey, Vec<u8>)> {
-    let private = EphemeralPrivateKey::generate(&X25519, &SystemRandom::new()).ok()?;
-    let public = private.compute_public_key().ok()?.as_ref().to_vec();
-    Some((private, public))
-}
-
-/// Each key seals one message, so the nonce may be fixed.
-fn cipher(own: EphemeralPrivateKey, theirs: &[u8]) -> Option<(LessSafeKey, Nonce)> {
-    let extract = |shared: &[u8]| Salt::new(HKDF_SHA256, b"byoh answer").extract(shared);
-    let secret = agree_ephemeral(own, &UnparsedPublicKey::new(&X25519, theirs), extract).ok()?;
-    let key = secret.expand(&[], &CHACHA20_POLY1305).ok()?.into();
-    Some((LessSafeKey::new(key), Nonce::assume_unique_for_key([0; NONCE_LEN])))
-}
+pub struct AnswerKey(OneTimeKey);
 
 impl Query {
     /// `None` if the system has no random numbers.
     pub fn new(question: Question) -> Option<(Self, AnswerKey)> {
-        let (private, public) = key_pair()?;
-        Some((Self { id: random_id(), public_key: BASE64_STANDARD.encode(public), question }, AnswerKey(private)))
+        let key = OneTimeKey::generate()?;
+        Some((Self { id: random_id(), public_key: key.public_key(), question }, AnswerKey(key)))
     }
 
     pub fn answer(&self, result: Result<String, String>) -> Answer {
@@ -122,13 +100,9 @@ impl Query {
     }
 
     fn seal(&self, text: &str) -> Option<String> {
-        let (private, public) = key_pair()?;
-        let (key, nonce) = cipher(private, &BASE64_STANDARD.decode(&self.public_key).ok()?)?;
         let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
         encoder.write_all(text.as_bytes()).ok()?;
-        let mut sealed = encoder.finish().ok()?;
-        key.seal_in_place_append_tag(nonce, Aad::from(&self.id), &mut sealed).ok()?;
-        Some(BASE64_STANDARD.encode([public, sealed].concat()))
+        sealed::seal(&self.public_key, &self.id, encoder.finish().ok()?)
     }
 }
 
@@ -138,10 +112,7 @@ impl AnswerKey {
             return Err(answer.failure.clone());
         }
         let open = || {
-            let mut data = BASE64_STANDARD.decode(&answer.data).ok()?;
-            let (public, sealed) = data.split_at_mut_checked(KEY_BYTES)?;
-            let (key, nonce) = cipher(self.0, public)?;
-            let compressed = key.open_in_place(nonce, Aad::from(&answer.id), sealed).ok()?;
+            let compressed = self.0.open(&answer.id, &answer.data)?;
             let mut text = Vec::new();
             GzDecoder::new(&*compressed).take(MAX_ANSWER_BYTES as u64).read_to_end(&mut text).ok()?;
             Some(String::from_utf8_lossy(&text).into_owned())

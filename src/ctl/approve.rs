@@ -28,7 +28,8 @@ use crate::{
         Object,
         condition::{Conditions, ONLINE},
         host::ByoHost,
-        identity::{self, HostUser, SIGNER, WAITING_CONDITION},
+        host_credentials::HostCredentials,
+        identity::{self, HostUser, WAITING_CONDITION},
         names,
     },
     client::{Backoff, Diagnose},
@@ -36,7 +37,7 @@ use crate::{
 
 const MANAGER_REACTION: Duration = Duration::from_secs(5);
 
-/// A well-formed request of an agent that has no certificate yet.
+/// A well-formed request of an agent that has no answer yet.
 #[derive(Clone, Debug)]
 pub struct PendingRequest {
     pub user: HostUser,
@@ -56,9 +57,12 @@ impl PendingRequest {
 }
 
 pub async fn applicants(session: &Session, scope: Option<&str>) -> kube::Result<Vec<PendingRequest>> {
-    let params = ListParams::default().fields(&format!("spec.signerName={SIGNER}"));
-    let mut requests = session::list(&Api::<Csr>::all(session.client.clone()), params).await?;
-    requests.retain(|request| request.status.as_ref().is_none_or(|status| status.certificate.is_none()));
+    let mut requests = Vec::new();
+    for signer in HostCredentials::ALL.map(HostCredentials::signer) {
+        let params = ListParams::default().fields(&format!("spec.signerName={signer}"));
+        requests.extend(session::list(&Api::<Csr>::all(session.client.clone()), params).await?);
+    }
+    requests.retain(|request| identity::answer(request).is_none());
     let applicant = |request| Some(PendingRequest { user: identity::requested_user(&request).ok()?, request });
     let in_scope = |applicant: &PendingRequest| scope.is_none_or(|namespace| applicant.user.namespace == namespace);
     Ok(requests.into_iter().filter_map(applicant).filter(in_scope).collect())

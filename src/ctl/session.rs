@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Client, Config, Resource,
     api::ListParams,
@@ -20,7 +21,10 @@ use super::{
     failure::{Exit, Request},
     output::{self, remark},
 };
-use crate::client::{self, kubeconfig};
+use crate::{
+    api::{Object, host_credentials::{HOSTS_NAMESPACE, HostCredentials, NAMESPACE_LABEL}},
+    client::{self, kubeconfig},
+};
 
 #[derive(Clone)]
 pub struct Session {
@@ -101,6 +105,15 @@ impl Session {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, version),
             None => Api::all_with(self.client.clone(), version),
         }
+    }
+
+    /// The manager's `--host-credentials`, by the namespace that it makes for service-account.
+    pub async fn host_credentials(&self) -> kube::Result<HostCredentials> {
+        let namespace = Api::<Namespace>::all(self.client.clone()).get_opt(HOSTS_NAMESPACE).await?;
+        Ok(match namespace.is_some_and(|namespace| namespace.label(NAMESPACE_LABEL).is_some()) {
+            true => HostCredentials::ServiceAccount,
+            false => HostCredentials::Certificate,
+        })
     }
 
     /// `what` is in one namespace.

@@ -6,7 +6,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::controllers::Settings;
 use crate::{
-    api::core::WatchFilter,
+    api::{core::WatchFilter, host_credentials::HostCredentials},
     daemon::{ListenAddress, LogFlags, go_arguments, go_switches},
 };
 
@@ -58,6 +58,10 @@ pub struct Flags {
     #[arg(long, default_value = "5m", value_parser = duration, value_name = "DURATION")]
     release_timeout: Duration,
 
+    /// What hosts authenticate with. service-account is for clusters that lack bootstrap tokens or a signer, such as EKS
+    #[arg(long, env = "BYOH_HOST_CREDENTIALS", value_enum, default_value_t, value_name = "KIND")]
+    host_credentials: HostCredentials,
+
     /// Let a token enroll hosts in any namespace, not only in its BootstrapKubeconfig's
     #[arg(long)]
     allow_cross_namespace_hosts: bool,
@@ -94,6 +98,7 @@ impl Flags {
             watch_filter: WatchFilter(given(&self.watch_filter)),
             host_offline_after: self.host_offline_after,
             release_timeout: self.release_timeout,
+            host_credentials: self.host_credentials,
             allow_cross_namespace_hosts: self.allow_cross_namespace_hosts,
             enroll_legacy_agents: self.enroll_legacy_agents,
             manual_csr_approval: self.manual_csr_approval == "enable",

@@ -122,6 +122,8 @@ async fn run_controllers(
     let Some(core) = shutdown.run_until_cancelled(wait_for_cluster_api(&client)).await else { return Ok(()) };
     let ctx = Arc::new(Context::new(client, flags.settings(), core, metrics.durations.clone()));
     let _tasks = ctx.tasks.cancel_on_drop();
+    let Some(prepared) = shutdown.run_until_cancelled(prepare_credentials(&ctx)).await else { return Ok(()) };
+    prepared?;
     let run = async {
         if shutdown.run_until_cancelled(watches::start(&ctx)).await.is_some() {
             leading.publish(ctx.fleet_metrics.clone());
@@ -132,6 +134,17 @@ async fn run_controllers(
     tokio::select! {
         () = run => Ok(()),
         task = ctx.tasks.failure() => anyhow::bail!("internal error: {task} has ended"),
+    }
+}
+
+async fn prepare_credentials(ctx: &Context) -> runtime::Result<()> {
+    let mut backoff = Backoff::for_requests();
+    loop {
+        match controllers::credentials::prepare(ctx).await {
+            Err(error @ runtime::Error::Request { .. }) => tracing::warn!("{error}"),
+            outcome => return outcome,
+        }
+        backoff.wait().await;
     }
 }
 

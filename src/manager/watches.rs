@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     controllers::{
-        Context, machine, maintenance, upgrade,
+        Context, credentials::host_account, machine, maintenance, upgrade,
         views::{AccessView, LeaseView, PendingCsr},
     },
     runtime::{Cache, Index, ObjectKey},
@@ -23,6 +23,8 @@ use crate::api::{
     cluster::{ByoCluster, Endpoint},
     core::{Cluster, Machine},
     host::ByoHost,
+    host_credentials::{HOSTS_NAMESPACE, HostCredentials},
+    identity::HostUser,
     machine::{ByoMachine, ByoMachineTemplate},
     maintenance::ByoMaintenance,
     names,
@@ -63,6 +65,7 @@ pub async fn start(ctx: &Arc<Context>) {
         watch(ctx, &ctx.role_bindings.cache, &(), host_access(), access_changed),
         ctx.leases.cache.watch(&ctx.tasks, leases, bind(ctx, lease_changed), record_outage),
         ctx.csrs.watch(&ctx.tasks, csrs, bind(ctx, csr_changed), || {}),
+        watch_host_accounts(ctx),
     );
     machine::restore_scheduling_queue(ctx);
     ctx.tasks.spawn_essential("the timers".into(), run_timers(ctx.clone()));
@@ -79,6 +82,14 @@ async fn watch<K, V>(
     V: Serialize + DeserializeOwned + 'static,
 {
     cache.watch(&ctx.tasks, (api(ctx, kind), config), bind(ctx, handler), || {}).await;
+}
+
+async fn watch_host_accounts(ctx: &Arc<Context>) {
+    if ctx.settings.host_credentials == HostCredentials::ServiceAccount {
+        let accounts = (Api::namespaced(ctx.client.clone(), HOSTS_NAMESPACE), Config::default());
+        let changed = bind(ctx, |ctx, key, _, _| ctx.queues.host_accounts.add(key.clone()));
+        ctx.host_accounts.cache.watch(&ctx.tasks, accounts, changed, || {}).await;
+    }
 }
 
 /// For the namespace in `--namespace`, or for all.
@@ -205,6 +216,11 @@ fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Opti
     }
     for csr in ctx.indexes.pending_csrs_by_host.names(key) {
         ctx.queues.csrs.add(ObjectKey::new("", &csr));
+    }
+    let [from, to] = [old, new].map(|host| Some((host?.key_fingerprint()?, host?.agent().map(|it| &it.token_secret))));
+    if let Some(user) = old.filter(|_| from != to).and_then(HostUser::of) {
+        let delay = if new.is_some() { Duration::ZERO } else { host_account::GRACE_PERIOD };
+        ctx.queues.host_accounts.add_after(host_account::key(&user), delay);
     }
 }
 

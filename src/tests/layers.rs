@@ -19,7 +19,7 @@ const LAYERS: &[(&str, &[&str])] = &[
         &[
             "csr machine cluster template installer_config upgrade maintenance",
             "host bootstrap_kubeconfig endpoint moved",
-            "live_api_server plan disruption",
+            "live_api_server plan disruption credentials",
             "context",
             "metrics views events",
             "claim fleet_metrics",

@@ -63,6 +63,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            - name: BYOH_HOST_CREDENTIALS
+              value: {{ .hostCredentials | default "certificate" }}
             {{- with .extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

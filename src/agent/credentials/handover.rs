@@ -16,7 +16,7 @@ use kube::{Api, api::PostParams};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
-use super::{Credentials, Enrollment, certificate};
+use super::{Credentials, Enrollment, request};
 use crate::{
     agent::{
         channels::{HeartbeatResult, WatchedHost},
@@ -225,7 +225,7 @@ impl Handovers<'_> {
                 (None, Err(error)) => error,
                 (Some(way), _) => match self.take(&way).await {
                     Ok(credentials) => return Some(credentials),
-                    Err(error) if error.is::<certificate::Unauthorized>() => {
+                    Err(error) if error.is::<request::Unauthorized>() => {
                         tracing::error!("{} has ended; give the agent a new bootstrap kubeconfig", way.name);
                         return forget(self.state_dir()).ok().and(None);
                     }
@@ -243,7 +243,7 @@ impl Handovers<'_> {
     async fn take(&self, way: &Handover) -> anyhow::Result<Credentials> {
         let cluster = current_cluster(&kubeconfig::parse(way.kubeconfig.as_bytes())?)?;
         let user: &HostUser = &self.credentials.user;
-        let credentials = self.enrollment.obtain(&client::connect(way.config()?)?, &cluster, user).await?;
+        let credentials = self.enrollment.obtain_with(way.config()?, &cluster, user).await?;
         tracing::info!(
             server = credentials.server(),
             "followed ByoHost {}/{} to its new cluster",
@@ -261,6 +261,6 @@ impl Handovers<'_> {
 async fn probe(way: &Handover) -> anyhow::Result<()> {
     let config = way.config()?;
     let server = config.cluster_url.clone();
-    let answer = certificate::may_ask(&client::connect(config)?).await;
+    let answer = request::may_ask(&client::connect(config)?).await;
     answer.map_err(|error| anyhow::anyhow!("cannot reach {server}: {}", describe(&error)))
 }

@@ -5,6 +5,11 @@
 mod certificate;
 pub mod handover;
 mod identity;
+mod key;
+mod kind;
+mod renewal;
+mod request;
+mod service_account;
 pub mod takeover;
 
 use std::{
@@ -15,33 +20,36 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use kube::{
     Api, Client,
     config::{AuthInfo, Cluster},
 };
 use serde_json::json;
 use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
+    sync::{Notify, watch},
+    time::{Instant, sleep},
 };
 
 use self::{
-    certificate::{Delay, Key, Unauthorized},
     identity::credentials_path,
+    key::Key,
+    kind::Validity,
+    request::{Delay, Request, Unauthorized},
 };
 use super::{
     flags::Flags,
     host::disk::{remove_file, write_private},
 };
 use crate::{
-    api::{host::ByoHost, identity::HostUser, names::sha256_hex},
+    api::{host::ByoHost, host_credentials::HostCredentials, identity::HostUser, names::sha256_hex},
     client::{self, Backoff, describe, kubeconfig::{self, current_cluster}},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
 const ACCESS_TIMEOUT: Duration = Duration::from_secs(60);
-const RENEWAL_RETRY: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(3600));
+/// Holds the kubeconfig from before the last rotation of a token.
+const PREVIOUS: &str = "previous-credentials";
 /// Holds a digest of the bootstrap kubeconfig that was last enrolled with.
 const ENROLLED_WITH: &str = "enrolled-with";
 
@@ -51,35 +59,48 @@ pub const HOW_TO_ENROLL: &str =
 pub struct Credentials {
     pub client: Client,
     pub user: HostUser,
-    pub expires: Timestamp,
+    pub expires: Option<Timestamp>,
     pub renew_at: Timestamp,
+    pub token_secret: Option<String>,
+    /// To be told when the server answers 401.
+    pub rejected: Notify,
+    kubeconfig: Vec<u8>,
     lifetime: Duration,
     cluster: Cluster,
     auth: AuthInfo,
 }
 
 impl Credentials {
-    async fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let kubeconfig = kubeconfig::parse(bytes)?;
-        let cluster = current_cluster(&kubeconfig)?;
-        let config = kubeconfig::config(&kubeconfig)?;
+    fn parse(kubeconfig: Vec<u8>) -> anyhow::Result<Self> {
+        let parsed = kubeconfig::parse(&kubeconfig)?;
+        let (cluster, config) = (current_cluster(&parsed)?, kubeconfig::config(&parsed)?);
         let auth = config.auth_info.clone();
-        let (user, begins, expires) = certificate::inspect(&auth)
-            .and_then(|(user, begins, expires)| Some((HostUser::parse(&user)?, begins, expires)))
-            .context("it holds no certificate of this agent's")?;
-        // Signers date a certificate five minutes back, which would make a short one due at once.
-        let issued = begins.saturating_add(SignedDuration::from_mins(5))?.min(expires);
-        let lifetime = expires.duration_since(issued).unsigned_abs();
-        let renew_at = issued.saturating_add(lifetime.mul_f64(0.6 + fastrand::f64() / 5.0))?;
-        Ok(Self { client: client::connect_multiplexed(config)?, user, expires, renew_at, lifetime, cluster, auth })
+        let inspected = kind::inspect(&auth).and_then(|validity| Some((HostUser::parse(&validity.user)?, validity)));
+        let (user, Validity { issued, lifetime, expires, token_secret, .. }) =
+            inspected.context("it holds no certificate or token of this agent's")?;
+        Ok(Self {
+            client: client::connect_multiplexed(config)?,
+            renew_at: issued.saturating_add(lifetime.mul_f64(0.6 + fastrand::f64() / 5.0))?,
+            rejected: Notify::new(),
+            user, expires, token_secret, kubeconfig, lifetime, cluster, auth,
+        })
     }
 
-    pub async fn stored(state_dir: &Path) -> anyhow::Result<Option<Self>> {
+    fn noun(&self) -> &'static str {
+        HostCredentials::of_user(&self.auth).noun()
+    }
+
+    pub fn description(&self) -> String {
+        let until = self.expires.map(|expires| format!(" (good until {expires})"));
+        format!("this host's {}{}", self.noun(), until.unwrap_or_default())
+    }
+
+    pub fn stored(state_dir: &Path) -> anyhow::Result<Option<Self>> {
         let path = credentials_path(state_dir);
         let credentials = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             Err(error) => Err(error.into()),
-            Ok(bytes) => Self::parse(&bytes).await,
+            Ok(bytes) => Self::parse(bytes),
         };
         credentials.map(Some).with_context(|| format!("cannot use {}", path.display()))
     }
@@ -92,13 +113,14 @@ impl Credentials {
 /// Forgets the management cluster. The key stays, and so does the digest of the bootstrap kubeconfig that was used.
 pub fn forget(state_dir: &Path) -> io::Result<()> {
     handover::forget(state_dir)?;
+    remove_file(&state_dir.join(PREVIOUS))?;
     remove_file(&credentials_path(state_dir))
 }
 
 /// Removes the host's key as well, so that it would enroll as another host.
 pub fn purge(state_dir: &Path) -> io::Result<()> {
     forget(state_dir)?;
-    [certificate::KEY_FILE, ENROLLED_WITH].iter().try_for_each(|name| remove_file(&state_dir.join(name)))
+    [key::KEY_FILE, ENROLLED_WITH].iter().try_for_each(|name| remove_file(&state_dir.join(name)))
 }
 
 pub struct Enrollment {
@@ -111,7 +133,7 @@ pub struct Enrollment {
 impl Enrollment {
     /// Also returns the stored credentials, or why they will not do.
     pub async fn open(flags: Arc<Flags>, has_claim: bool) -> anyhow::Result<(Self, Result<Credentials, String>)> {
-        let stored = Credentials::stored(&flags.state_dir).await;
+        let stored = Credentials::stored(&flags.state_dir);
         let usable = stored.as_ref().ok().and_then(Option::as_ref);
         let mut key = Key::load(&flags.state_dir, usable.map(|stored| &stored.auth))?;
         let is_same_machine = identity::is_same_machine(&flags.state_dir).await;
@@ -201,7 +223,7 @@ impl Enrollment {
         let config = kubeconfig::config(&kubeconfig)?;
         let namespace = self.flags.namespace.clone().unwrap_or(config.default_namespace.clone());
         let user = HostUser { namespace, host: self.host.clone(), fingerprint: self.key.fingerprint() };
-        let credentials = self.obtain(&client::connect(config)?, &cluster, &user).await.map_err(|error| match error
+        let credentials = self.obtain_with(config, &cluster, &user).await.map_err(|error| match error
             .downcast()
         {
             Ok(Unauthorized) => anyhow!(
@@ -216,22 +238,31 @@ impl Enrollment {
         Ok(credentials)
     }
 
-    async fn obtain(&self, requester: &Client, cluster: &Cluster, user: &HostUser) -> anyhow::Result<Credentials> {
-        let auth = certificate::obtain(requester, &self.key, user, self.flags.certificate_seconds, &self.delay).await?;
-        let text = kubeconfig::render(&json!(cluster), &auth, Some(&user.namespace));
-        let credentials = Credentials::parse(text.as_bytes()).await.context("the signed certificate is unusable")?;
+    async fn obtain_with(&self, config: kube::Config, cluster: &Cluster, user: &HostUser) -> anyhow::Result<Credentials> {
+        self.obtain((&client::connect(config.clone())?, &config.auth_info), cluster, user).await
+    }
+
+    async fn obtain(
+        &self,
+        (client, requester): (&Client, &AuthInfo),
+        cluster: &Cluster,
+        user: &HostUser,
+    ) -> anyhow::Result<Credentials> {
+        let request = Request { client, key: &self.key, user, seconds: self.flags.certificate_seconds, delay: &self.delay };
+        let text = kubeconfig::render(&json!(cluster), &kind::obtain(requester, request).await?, Some(&user.namespace));
+        let credentials = Credentials::parse(text.into()).context("the new credentials are unusable")?;
 
         let hosts = Api::<ByoHost>::namespaced(credentials.client.clone(), &user.namespace);
         let (give_up, mut backoff) =
             (Instant::now() + ACCESS_TIMEOUT, Backoff::new(Duration::from_millis(50), POLL_INTERVAL));
         while let Err(error) = hosts.get(&user.host).await {
-            let fault = format!("the new certificate gives no access to the ByoHost: {}", describe(&error));
+            let fault = format!("the new {} gives no access to the ByoHost: {}", credentials.noun(), describe(&error));
             ensure!(Instant::now() <= give_up, "{fault}; run `byohctl doctor`");
             self.delay.note(fault);
             backoff.wait().await;
         }
         let path = self.path();
-        write_private(&path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+        write_private(&path, &credentials.kubeconfig).with_context(|| format!("cannot write {}", path.display()))?;
         self.remember().await;
         Ok(credentials)
     }
@@ -254,70 +285,5 @@ impl Enrollment {
             }
             sleep(POLL_INTERVAL).await;
         }
-    }
-
-    /// Renews the certificate in good time. Returns only when it has lapsed and there is no way to a new one.
-    pub async fn renew(&self, current: &watch::Sender<Arc<Credentials>>) -> anyhow::Error {
-        let (mut changes, mut backoff) = (current.subscribe(), RENEWAL_RETRY);
-        let mut not_before = Instant::now();
-        loop {
-            let credentials = changes.borrow_and_update().clone();
-            let renewal = async {
-                sleep_until(not_before).await;
-                // The clock may be set, or the host suspended, while we wait.
-                while let Ok(left) = Duration::try_from(credentials.renew_at.duration_since(Timestamp::now())) {
-                    sleep(left.min(Duration::from_secs(3600))).await;
-                }
-                self.obtain(&credentials.client, &credentials.cluster, &credentials.user).await
-            };
-            let renewed = tokio::select! {
-                renewed = renewal => renewed,
-                _ = changes.changed() => {
-                    not_before = Instant::now();
-                    continue;
-                }
-            };
-            let lapsed =
-                || format!("this host's certificate, good until {}, is no longer accepted", credentials.expires);
-            match (renewed, self.flags.bootstrap_kubeconfig()) {
-                (Ok(renewed), _) => {
-                    tracing::info!(expires = %renewed.expires, "renewed this host's certificate");
-                    backoff.reset();
-                    not_before =
-                        Instant::now() + pause_after_renewal(renewed.renew_at, renewed.lifetime, Timestamp::now());
-                    current.send_replace(Arc::new(renewed));
-                }
-                (Err(error), _) if handover::target(&self.flags.state_dir).is_some() => {
-                    tracing::warn!("cannot renew this host's certificate, and may follow its handover: {error:#}");
-                }
-                (Err(error), Some(file)) if error.is::<Unauthorized>() => match self.enroll(file).await {
-                    Ok(enrolled) => drop(current.send_replace(Arc::new(enrolled))),
-                    Err(error) => return error.context(lapsed()),
-                },
-                (Err(error), None) if error.is::<Unauthorized>() => {
-                    return anyhow!("{}; {HOW_TO_ENROLL}", lapsed());
-                }
-                (Err(error), _) => tracing::warn!("cannot renew this host's certificate: {error:#}"),
-            }
-            backoff.wait().await;
-        }
-    }
-}
-
-/// By a clock that is far ahead, each new certificate is due at once. Its age is then counted from its arrival.
-fn pause_after_renewal(renew_at: Timestamp, lifetime: Duration, now: Timestamp) -> Duration {
-    let left = Duration::try_from(renew_at.duration_since(now)).unwrap_or_default();
-    if left < lifetime / 4 { lifetime / 2 } else { Duration::ZERO }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_clock_that_is_far_ahead_does_not_renew_again_and_again() {
-        let at = |second| Timestamp::from_second(second).unwrap();
-        let pause = |now| pause_after_renewal(at(700), Duration::from_secs(1000), at(now)).as_secs();
-        assert_eq!([0, 400, 500, 5000].map(pause), [0, 0, 500, 500]);
     }
 }

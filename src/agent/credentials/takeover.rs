@@ -9,14 +9,14 @@ use super::{Credentials, ENROLLED_WITH, Enrollment, Unauthorized, certificate, c
 use crate::{
     agent::host::disk::write_private,
     api::{identity::HostUser, legacy, names::sha256_hex},
-    client::{self, kubeconfig::{self, current_cluster}},
+    client::kubeconfig::{self, current_cluster},
 };
 
 /// The Go agent's kubeconfig and the host that it names, if that is what is stored.
 fn stored(state_dir: &Path) -> Option<(Kubeconfig, String)> {
     let kubeconfig = kubeconfig::parse(&fs::read(credentials_path(state_dir)).ok()?).ok()?;
-    let (user, ..) = kubeconfig.auth_infos.iter().find_map(|named| certificate::inspect(named.auth_info.as_ref()?))?;
-    let host = legacy::host_of_user(&user)?.to_owned();
+    let validity = kubeconfig.auth_infos.iter().find_map(|named| certificate::inspect(named.auth_info.as_ref()?))?;
+    let host = legacy::host_of_user(&validity.user)?.to_owned();
     Some((kubeconfig, host))
 }
 
@@ -38,8 +38,7 @@ impl Enrollment {
         let user = HostUser { namespace, host: self.host.clone(), fingerprint: self.key.fingerprint() };
         let obtained = async {
             let cluster = current_cluster(&kubeconfig)?;
-            let requester = client::connect(kubeconfig::config(&kubeconfig)?)?;
-            self.obtain(&requester, &cluster, &user).await.map_err(|error| match error.downcast() {
+            self.obtain_with(kubeconfig::config(&kubeconfig)?, &cluster, &user).await.map_err(|error| match error.downcast() {
                 Ok(Unauthorized) => anyhow!("it has expired, or is not of this management cluster"),
                 Err(other) => other,
             })

@@ -142,7 +142,7 @@ async fn get_credentials(
         },
         Err(unusable) => {
             ensure!(
-                !has_claim || !matches!(Credentials::stored(&flags.state_dir).await, Ok(Some(_))),
+                !has_claim || !matches!(Credentials::stored(&flags.state_dir), Ok(Some(_))),
                 "{unusable}, and a machine holds this host there; release it first with `byohctl host drain`, or \
                  leave --namespace and --hostname as they were"
             );

@@ -63,7 +63,10 @@ pub(super) async fn send(shared: Arc<Shared>) {
                     if error.code() == Some(403) { HeartbeatResult::Refused } else { HeartbeatResult::Failed };
                 shared.set_heartbeat(heartbeat);
                 metrics::heartbeat(heartbeat);
-                let fault = explain(&error, shared.credentials.expires);
+                if error.code() == Some(401) {
+                    shared.credentials.rejected.notify_one();
+                }
+                let fault = explain(&error, &shared.credentials);
                 if last_fault.replace(fault.clone()) != Some(fault.clone()) {
                     tracing::warn!("no heartbeat: {fault}");
                 }
@@ -80,7 +83,7 @@ async fn wait_for_report(shared: &Shared, lists: u64) {
 }
 
 /// Why a heartbeat failed, and what to do where a person must act.
-fn explain(error: &kube::Error, expires: Timestamp) -> String {
+fn explain(error: &kube::Error, credentials: &Credentials) -> String {
     use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
     const RENEW: &str = "give the agent a new bootstrap kubeconfig from `byohctl token create`";
     match (error.code(), error.certificate_fault()) {
@@ -89,8 +92,9 @@ fn explain(error: &kube::Error, expires: Timestamp) -> String {
              was handed over, {RENEW}"
         ),
         (Some(401), _) => format!(
-            "the management cluster does not accept this host's certificate, which is good until {expires}. If that \
-             has passed, or the cluster's authority was rotated, {RENEW}"
+            "the management cluster does not accept {}. If it has expired, its ByoHost was deleted, or the cluster's \
+             authority was rotated, {RENEW}",
+            credentials.description()
         ),
         (_, Some(Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. })) => {
             "the API server's certificate is not valid at this host's time; check this host's clock".into()

@@ -134,6 +134,7 @@ impl Reporter<'_> {
         self.inventory.add_to(&mut report, &flags.state_dir);
         if let Some(agent) = &mut report.agent {
             (agent.instance, agent.handover) = (self.instance.clone(), self.session.handover.borrow().clone());
+            agent.token_secret = self.shared.credentials.token_secret.clone().unwrap_or_default();
         }
         if !self.shared.duplicates.lock().amend(&mut report, &known.status.report) {
             return Ok(());

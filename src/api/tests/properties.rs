@@ -63,7 +63,7 @@ proptest! {
     #[test]
     fn only_a_real_request_names_a_host(text in damaged(&["-----BEGIN CERTIFICATE REQUEST-----\nMIIBAjCBqQIBADA=\n-----END CERTIFICATE REQUEST-----\n"])) {
         let request = k8s_openapi::ByteString(text.into_bytes());
-        let spec = json!({"request": request, "signerName": identity::SIGNER, "usages": [identity::CLIENT_AUTH]});
+        let spec = json!({"request": request, "signerName": crate::api::host_credentials::HostCredentials::Certificate.signer(), "usages": [identity::CLIENT_AUTH]});
         let request = from_value(json!({"spec": spec})).unwrap();
         prop_assert!(identity::requested_user(&request).is_err());
     }

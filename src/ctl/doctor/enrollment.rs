@@ -1,7 +1,7 @@
 //! Can this cluster enroll hosts? No API tells, so we try.
 //!
-//! The token is in none of our groups, expires by itself, and is shown only to the API server. The certificate names
-//! a random user in no group, and its key is dropped before the request is sent.
+//! A probe's token belongs to no BootstrapKubeconfig, and is shown only to the API server. The certificate names a random
+//! user in no group, and its key is dropped before the request is sent.
 
 use std::{cell::Cell, time::Duration};
 
@@ -13,7 +13,7 @@ use k8s_openapi::{
         authentication::v1::TokenReview,
         authorization::v1::{SelfSubjectAccessReview, SubjectAccessReview},
         certificates::v1::CertificateSigningRequest as Csr,
-        core::v1::Secret,
+        core::v1::{Secret, ServiceAccount},
     },
 };
 use kube::{
@@ -27,8 +27,9 @@ use serde_json::{Value, json};
 use super::{CheckResult, Finding, Level};
 use crate::{
     api::{
-        identity::{self, CLIENT_AUTH, SIGNER, TOKEN_GROUP},
-        names::sha256_hex,
+        host_credentials::{ENROLLMENT_NAMESPACE, HOSTS_NAMESPACE, HostCredentials, accounts_group},
+        identity::{self, CLIENT_AUTH, TOKEN_GROUP},
+        names::{self, sha256_hex},
     },
     client::{Backoff, Diagnose, describe},
     ctl::{approve, output::warn, session::Session, wait},
@@ -39,23 +40,32 @@ const REQUESTS: &str = "certificatesigningrequests";
 const TOKENS: &str = "kube-system";
 /// The shortest life that a certificate can be given.
 const LIFETIME_SECONDS: i64 = 600;
+const USE_ACCOUNTS: &str = "Where you cannot, as on EKS, run the manager with --host-credentials service-account";
 
 pub struct Probes<'a> {
     session: &'a Session,
     wait_args: Duration,
     /// The names of what may exist, noted before it is created.
     secret: Cell<Option<String>>,
+    account: Cell<Option<String>>,
     request: Cell<Option<String>>,
 }
 
 impl<'a> Probes<'a> {
     pub fn new(session: &'a Session, wait_args: Duration) -> Self {
-        Self { session, wait_args, secret: Cell::default(), request: Cell::default() }
+        Self { session, wait_args, secret: Cell::default(), account: Cell::default(), request: Cell::default() }
     }
 
     pub async fn check(&self) -> Vec<Finding> {
-        let (tokens, rights, signer) = tokio::join!(self.tokens(), self.rights(), self.signer());
-        let checks = [("Bootstrap tokens", tokens), ("Token rights", rights), ("Signer", signer)];
+        let kind = self.session.host_credentials().await.unwrap_or_default();
+        let tokens = async {
+            match kind {
+                HostCredentials::Certificate => ("Bootstrap tokens", self.bootstrap_tokens().await),
+                HostCredentials::ServiceAccount => ("ServiceAccount tokens", self.account_tokens().await),
+            }
+        };
+        let (tokens, rights, signer) = tokio::join!(tokens, self.rights(kind), self.signer(kind));
+        let checks = [tokens, ("Token rights", rights), ("Signer", signer)];
         checks.map(|(subject, result)| Finding::of(subject, result)).into()
     }
 
@@ -67,6 +77,11 @@ impl<'a> Probes<'a> {
         if let Some(name) = self.secret.take() {
             let deletion = self.session.api::<Secret>(TOKENS).delete(&name, &DeleteParams::default()).await;
             report(format!("secret {name} -n {TOKENS}"), deletion.map(drop));
+        }
+        if let Some(name) = self.account.take() {
+            let accounts = self.session.api::<ServiceAccount>(ENROLLMENT_NAMESPACE);
+            let deletion = accounts.delete(&name, &DeleteParams::default()).await;
+            report(format!("serviceaccount {name} -n {ENROLLMENT_NAMESPACE}"), deletion.map(drop));
         }
         if let Some(name) = self.request.take() {
             report(format!("csr {name}"), self.all::<Csr>().delete(&name, &DeleteParams::default()).await.map(drop));
@@ -88,10 +103,60 @@ impl<'a> Probes<'a> {
         Ok(true)
     }
 
-    async fn tokens(&self) -> CheckResult {
+    /// The server learns of a token through a cache, and there is nothing to watch for that.
+    async fn is_accepted(&self, token: impl AsyncFn() -> kube::Result<Option<String>>) -> kube::Result<bool> {
+        let accepted = async {
+            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+            loop {
+                if let Some(token) = token().await? {
+                    let review = create(self.all::<TokenReview>(), json!({"spec": {"token": token}})).await?;
+                    if review.status.is_some_and(|status| status.authenticated == Some(true)) {
+                        return Ok::<_, kube::Error>(());
+                    }
+                }
+                backoff.wait().await;
+            }
+        };
+        Ok(wait::within(self.wait_args, accepted).await.transpose()?.is_some())
+    }
+
+    async fn account_tokens(&self) -> CheckResult {
+        let on = |verb, resource| json!({"verb": verb, "resource": resource, "namespace": ENROLLMENT_NAMESPACE});
+        let (accounts, secrets) = ("serviceaccounts", "secrets");
+        let needed = [on("create", accounts), on("delete", accounts), on("create", secrets), on("get", secrets), review()];
+        if !self.may(&needed).await? {
+            return Ok(Level::NotChecked.says(format!(
+                "this takes the right to manage ServiceAccounts and Secrets in {ENROLLMENT_NAMESPACE}, and to create \
+                 TokenReviews"
+            )));
+        }
+        let name = format!("byohctl-doctor-{}", &random_hex()?[..16]);
+        let expiry = Timestamp::now() + SignedDuration::from_secs(LIFETIME_SECONDS);
+        let account = json!({"metadata": {"name": name, "annotations": {names::EXPIRES_AT: expiry}}});
+        self.account.set(Some(name.clone()));
+        create(self.session.api::<ServiceAccount>(ENROLLMENT_NAMESPACE), account).await?;
+        let secrets = self.session.api::<Secret>(ENROLLMENT_NAMESPACE);
+        let metadata = json!({"name": name, "annotations": {"kubernetes.io/service-account.name": name}});
+        create(secrets.clone(), json!({"metadata": metadata, "type": "kubernetes.io/service-account-token"})).await?;
+        let token = async || {
+            let token = secrets.get(&name).await?.data.unwrap_or_default().remove("token");
+            Ok(token.map(|token| String::from_utf8_lossy(&token.0).into()))
+        };
+        Ok(match self.is_accepted(token).await? {
+            true => Level::Ok.says(format!(
+                "the cluster issues and accepts them. Namespace {HOSTS_NAMESPACE} shows that the manager has \
+                 --host-credentials service-account"
+            )),
+            false => Level::Problem.says(
+                "a token Secret gets no token that the API server accepts, so no host can enroll. \
+                 kube-controller-manager needs --service-account-private-key-file",
+            ),
+        })
+    }
+
+    async fn bootstrap_tokens(&self) -> CheckResult {
         let on_secrets = |verb| json!({"verb": verb, "resource": "secrets", "namespace": TOKENS});
-        let review = json!({"verb": "create", "group": "authentication.k8s.io", "resource": "tokenreviews"});
-        if !self.may(&[on_secrets("create"), on_secrets("delete"), review]).await? {
+        if !self.may(&[on_secrets("create"), on_secrets("delete"), review()]).await? {
             return Ok(Level::NotChecked
                 .says("this takes the right to create and delete Secrets in kube-system, and to create TokenReviews"));
         }
@@ -115,43 +180,37 @@ impl<'a> Probes<'a> {
         let refused = |error: &kube::Error| drop(error.code().map(|_| self.secret.take()));
         create(self.session.api::<Secret>(TOKENS), token).await.inspect_err(refused)?;
 
-        // The server learns of the Secret through a cache, and there is nothing to watch for that.
-        let accepted = async {
-            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
-            loop {
-                let review = create(self.all::<TokenReview>(), json!({"spec": {"token": format!("{id}.{secret}")}}));
-                if review.await?.status.is_some_and(|status| status.authenticated == Some(true)) {
-                    return Ok::<_, kube::Error>(());
-                }
-                backoff.wait().await;
-            }
-        };
-        Ok(match wait::within(self.wait_args, accepted).await.transpose()? {
-            Some(()) => Level::Ok.says("the API server accepts them"),
-            None => Level::Problem.says(
+        Ok(match self.is_accepted(async || Ok(Some(format!("{id}.{secret}")))).await? {
+            true => Level::Ok.says("the API server accepts them"),
+            false => Level::Problem.says(format!(
                 "the API server does not accept them, so no host can enroll. Start it with \
-                 --enable-bootstrap-token-auth, or use a management cluster where you can",
-            ),
+                 --enable-bootstrap-token-auth. {USE_ACCOUNTS}"
+            )),
         })
     }
 
-    async fn rights(&self) -> CheckResult {
+    async fn rights(&self, kind: HostCredentials) -> CheckResult {
+        let group = match kind {
+            HostCredentials::Certificate => TOKEN_GROUP.into(),
+            HostCredentials::ServiceAccount => accounts_group(ENROLLMENT_NAMESPACE),
+        };
         let action = json!({"verb": "create", "group": CERTIFICATES, "resource": REQUESTS});
-        let question = json!({"spec": {"groups": [TOKEN_GROUP], "resourceAttributes": action}});
+        let question = json!({"spec": {"groups": [group], "resourceAttributes": action}});
         Ok(if create(self.all::<SubjectAccessReview>(), question).await?.status.is_some_and(|status| status.allowed) {
             Level::Ok.says("tokens may ask for certificates")
         } else {
             Level::Problem.says(format!(
-                "group {TOKEN_GROUP} may not ask for certificates, so no host can enroll. Install the provider again"
+                "group {group} may not ask for certificates, so no host can enroll. Install the provider again"
             ))
         })
     }
 
-    async fn signer(&self) -> CheckResult {
+    async fn signer(&self, kind: HostCredentials) -> CheckResult {
+        let signer = kind.signer();
         let on_requests =
             |verb, part| json!({"verb": verb, "group": CERTIFICATES, "resource": REQUESTS, "subresource": part});
-        let signer = json!({"verb": "approve", "group": CERTIFICATES, "resource": "signers", "name": SIGNER});
-        let needed = [on_requests("create", ""), on_requests("delete", ""), on_requests("update", "approval"), signer];
+        let approval = json!({"verb": "approve", "group": CERTIFICATES, "resource": "signers", "name": signer});
+        let needed = [on_requests("create", ""), on_requests("delete", ""), on_requests("update", "approval"), approval];
         if !self.may(&needed).await? {
             return Ok(
                 Level::NotChecked.says("this takes the right to create, approve and delete certificate requests")
@@ -161,13 +220,16 @@ impl<'a> Probes<'a> {
         let pem = keyless_request(&name).map_err(|error| kube::Error::Service(error.into()))?;
         let spec = json!({
             "request": ByteString(pem.into()),
-            "signerName": SIGNER,
+            "signerName": signer,
             "usages": [CLIENT_AUTH],
             "expirationSeconds": LIFETIME_SECONDS,
         });
         self.request.set(Some(name.clone()));
         let request = create(self.all::<Csr>(), json!({"metadata": {"name": name}, "spec": spec})).await?;
         approve::grant(&self.all(), request, "A probe of byohctl doctor; its key no longer exists").await?;
+        if kind == HostCredentials::ServiceAccount {
+            return Ok(Level::Ok.says(format!("requests for {signer} can be made and approved")));
+        }
 
         let answer = async {
             let mut states = wait::follow(self.all::<Csr>(), &name);
@@ -178,7 +240,7 @@ impl<'a> Probes<'a> {
                     );
                 }
                 if request.status.is_some_and(|status| status.certificate.is_some()) {
-                    return Ok(Level::Ok.says(format!("{SIGNER} issues certificates")));
+                    return Ok(Level::Ok.says(format!("{signer} issues certificates")));
                 }
             }
             anyhow::bail!("someone deleted the probe's request")
@@ -186,11 +248,15 @@ impl<'a> Probes<'a> {
         Ok(match wait::within(self.wait_args, answer).await {
             Some(answer) => answer.unwrap_or_else(|error| Level::NotChecked.says(format!("{error:#}"))),
             None => Level::Problem.says(format!(
-                "nothing signs approved requests for {SIGNER}, so no host can enroll. kube-controller-manager needs \
-                 --cluster-signing-cert-file and --cluster-signing-key-file; some managed clusters, such as EKS, never sign"
+                "nothing signs approved requests for {signer}, so no host can enroll. kube-controller-manager needs \
+                 --cluster-signing-cert-file and --cluster-signing-key-file. {USE_ACCOUNTS}"
             )),
         })
     }
+}
+
+fn review() -> Value {
+    json!({"verb": "create", "group": "authentication.k8s.io", "resource": "tokenreviews"})
 }
 
 async fn create<K>(api: Api<K>, object: Value) -> kube::Result<K>

@@ -32,9 +32,10 @@ use crate::{
     api::{
         Object,
         bootstrap_kubeconfig::{BootstrapKubeconfig, TokenSpec},
-        host::ByoHost,
+        host::{ByoHost, Feature},
+        host_credentials::HostCredentials,
         identity::HostUser,
-        moving::{HANDOVER_KEY, HANDOVER_PREFIX},
+        moving::{HANDOVER_EXPIRES, HANDOVER_KEY, HANDOVER_PREFIX, handover_has_expired},
         names,
     },
     client::Diagnose,
@@ -48,9 +49,10 @@ use crate::{
     },
 };
 
-const EXPIRES: &str = "byoh.infrastructure.cluster.x-k8s.io/expires";
 /// Keeps a RoleBinding far below the size that the server takes.
 const HOSTS_PER_BINDING: usize = 500;
+const TOO_OLD_FOR_TOKENS: &str =
+    "the target has --host-credentials service-account, which takes an agent of v0.7.0 or later; upgrade it first";
 
 /// The value of a handover's label.
 #[derive(Clone, Copy)]
@@ -154,7 +156,15 @@ impl<'a> Route<'a> {
 
         let has_answered = |host: &ByoHost| HandoverStatus::of(host, &name).state != State::Unanswered;
         let hosts = follow(self.source, hosts, self.timeout, has_answered).await?;
-        Ok(hosts.iter().map(|host| HandoverStatus::of(host, &name)).collect())
+        let takes_tokens = credentials_in(self.target).await? == HostCredentials::ServiceAccount;
+        let status = |host: &ByoHost| {
+            let status = HandoverStatus::of(host, &name);
+            match takes_tokens && host.agent().is_some() && !host.declares(Feature::ServiceAccountTokens) {
+                true => HandoverStatus { state: State::Failed, message: TOO_OLD_FOR_TOKENS.into(), ..status },
+                false => status,
+            }
+        };
+        Ok(hosts.iter().map(status).collect())
     }
 
     async fn issue(&self, mut metadata: ObjectMeta, watch_filter: Option<&str>) -> Result<BootstrapKubeconfig> {
@@ -174,21 +184,17 @@ impl<'a> Route<'a> {
         let (name, namespace) = (token.name(), token.ns());
         let mut secret =
             json!({"metadata": metadata, "stringData": {HANDOVER_KEY: token.status.bootstrap_kubeconfig_data}});
-        secret["metadata"]["annotations"] = json!({EXPIRES: token.status.expires_at});
+        secret["metadata"]["annotations"] = json!({HANDOVER_EXPIRES: token.status.expires_at});
         let secret: Secret = self.create(namespace, secret).await?;
 
         metadata.owner_references = Some(secret.owner_ref(&()).into_iter().collect());
         let rule = json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": [name], "verbs": ["get"]});
         self.create::<Role>(namespace, json!({"metadata": metadata, "rules": [rule]})).await?;
+        let kind = credentials_in(self.source).await?;
         for (index, hosts) in hosts.chunks(HOSTS_PER_BINDING).enumerate() {
-            let subject = |host: &&ByoHost| {
-                let fingerprint = host.key_fingerprint().unwrap_or_default().into();
-                let user = HostUser { namespace: namespace.into(), host: host.name().into(), fingerprint };
-                json!({"kind": "User", "name": user.to_string()})
-            };
             metadata.name = Some(format!("{name}-{index}"));
             let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name});
-            let subjects: Vec<_> = hosts.iter().map(subject).collect();
+            let subjects: Vec<_> = hosts.iter().filter_map(|host| HostUser::of(host)).flat_map(|user| user.subjects(kind)).collect();
             let binding = json!({"metadata": metadata, "roleRef": role, "subjects": subjects});
             self.create::<RoleBinding>(namespace, binding).await?;
         }
@@ -202,6 +208,14 @@ impl<'a> Route<'a> {
     {
         let created = self.source.api(namespace).create(&PostParams::default(), &from_value::<K>(object)?).await;
         created.to(format!("create the handover's {}", K::kind(&())))
+    }
+}
+
+/// One who may not get the namespace of the hosts' ServiceAccounts is taken to have a cluster without it.
+async fn credentials_in(session: &Session) -> Result<HostCredentials> {
+    match session.host_credentials().await {
+        Err(error) if error.code() == Some(403) => Ok(HostCredentials::Certificate),
+        kind => kind.to("find out which credentials hosts have"),
     }
 }
 
@@ -227,7 +241,7 @@ async fn secrets(source: &Session, scope: Option<&str>, selector: &str) -> Resul
 
 async fn drop_expired(source: &Session, namespace: &str) -> Result<()> {
     for secret in secrets(source, Some(namespace), names::HANDOVER).await? {
-        if secret.annotation(EXPIRES).and_then(|time| time.parse().ok()).is_some_and(|end| Timestamp::now() > end) {
+        if handover_has_expired(&secret, Timestamp::now()) {
             delete(&source.api::<Secret>(namespace), secret.name(), "an expired handover").await?;
         }
     }
@@ -305,7 +319,7 @@ async fn cancel(source: &Session, target: Option<&Session>, timeout: Duration) -
 }
 
 pub async fn run(source: &Session, args: HandoverArgs) -> Result<()> {
-    let target = super::open_target(source, &args.target).await?;
+    let target = super::open_target(source, &args.target)?;
     let Some(target) = target.as_ref().filter(|_| !args.cancel) else {
         return cancel(source, target.as_ref(), args.timeout).await;
     };

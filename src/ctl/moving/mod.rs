@@ -42,7 +42,7 @@ use crate::{
 
 const GO_ON: &str = "Run the same command again to finish the move, or add --rollback to undo it";
 
-async fn open_target(source: &Session, args: &TargetArgs) -> Result<Option<Session>> {
+fn open_target(source: &Session, args: &TargetArgs) -> Result<Option<Session>> {
     let Some(kubeconfig) = args.to_kubeconfig.clone() else { return Ok(None) };
     source.beside(kubeconfig, args.to_context.clone()).map(Some).context("--to-kubeconfig")
 }
@@ -55,7 +55,7 @@ pub async fn run(session: &Session, args: MoveArgs) -> Result<()> {
     if !args.rollback || session.all_namespaces {
         choice::require(session, &args.choice)?;
     }
-    let other = open_target(session, &args.target).await?.context("--to-kubeconfig is missing")?;
+    let other = open_target(session, &args.target)?.context("--to-kubeconfig is missing")?;
     let (source, target) =
         futures::join!(ManagementCluster::open(session, "source"), ManagementCluster::open(&other, "target"));
     let source = source?;

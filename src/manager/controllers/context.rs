@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::api::{
     certificates::v1::CertificateSigningRequest,
     coordination::v1::Lease,
+    core::v1::ServiceAccount,
     rbac::v1::{Role, RoleBinding},
 };
 use kube::{
@@ -15,7 +16,7 @@ use kube::{
 use super::{
     fleet_metrics::FleetMetrics,
     metrics::Durations,
-    views::{AccessView, LeaseView, PendingCsr, trimmed, trimmed_host},
+    views::{AccessView, AccountView, LeaseView, PendingCsr, trimmed, trimmed_host},
 };
 use crate::{
     api::{
@@ -25,6 +26,7 @@ use crate::{
         core::{Cluster, CoreVersion, Machine, WatchFilter},
         history,
         host::ByoHost,
+        host_credentials::HostCredentials,
         installer::K8sInstallerConfig,
         machine::{ByoMachine, ByoMachineTemplate},
         maintenance::ByoMaintenance,
@@ -44,6 +46,7 @@ pub struct Settings {
     pub watch_filter: WatchFilter,
     pub host_offline_after: Duration,
     pub release_timeout: Duration,
+    pub host_credentials: HostCredentials,
     pub allow_cross_namespace_hosts: bool,
     pub enroll_legacy_agents: bool,
     pub manual_csr_approval: bool,
@@ -64,6 +67,8 @@ pub struct Context {
     pub roles: CachedApi<Role, AccessView>,
     pub role_bindings: CachedApi<RoleBinding, AccessView>,
     pub leases: CachedApi<Lease, LeaseView>,
+    /// Watched only with `--host-credentials service-account`.
+    pub host_accounts: CachedApi<ServiceAccount, AccountView>,
     pub machines: Arc<Cache<Machine>>,
     pub clusters: Arc<Cache<Cluster>>,
     pub csrs: Arc<Cache<CertificateSigningRequest, Option<PendingCsr>>>,
@@ -114,6 +119,7 @@ pub struct Queues {
     pub bootstrap_kubeconfigs: Arc<Queue>,
     pub installer_configs: Arc<Queue>,
     pub csrs: Arc<Queue>,
+    pub host_accounts: Arc<Queue>,
     /// By Cluster.
     pub upgrades: Arc<Queue>,
     /// By namespace.
@@ -130,6 +136,7 @@ impl Context {
             bootstrap_kubeconfigs: Queue::new("BootstrapKubeconfig"),
             installer_configs: Queue::new("K8sInstallerConfig"),
             csrs: Queue::new("CertificateSigningRequest"),
+            host_accounts: Queue::new("ServiceAccount"),
             upgrades: Queue::new("Upgrade"),
             maintenances: Queue::new("ByoMaintenance"),
         };
@@ -157,6 +164,7 @@ impl Context {
             roles: CachedApi::new(&client, AccessView::of_role),
             role_bindings: CachedApi::new(&client, AccessView::of_binding),
             leases: CachedApi::new(&client, LeaseView::of),
+            host_accounts: CachedApi::new(&client, AccountView::of),
             machines: Cache::new(Machine::trimmed),
             clusters: Cache::new(Cluster::trimmed),
             csrs: Cache::new(|request| PendingCsr::of(&request)),

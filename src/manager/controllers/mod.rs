@@ -4,6 +4,7 @@ mod bootstrap_kubeconfig;
 pub mod claim;
 mod cluster;
 mod context;
+pub mod credentials;
 mod csr;
 mod disruption;
 mod endpoint;
@@ -45,6 +46,7 @@ pub async fn run(ctx: &Arc<Context>, metrics: &QueueMetrics, shutdown: &Cancella
         queues.upgrades.run(8, |key| upgrade::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.maintenances.run(4, |key| maintenance::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.csrs.run(4, |key| csr::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.host_accounts.run(2, |key| credentials::host_account::reconcile(ctx.clone(), key), metrics, shutdown),
         shutdown.run_until_cancelled(ctx.legacy.revoke_cluster_roles(has_role_binding)),
     );
 }

@@ -3,6 +3,7 @@
 use k8s_openapi::api::{
     certificates::v1::CertificateSigningRequest,
     coordination::v1::Lease,
+    core::v1::ServiceAccount,
     rbac::v1::{Role, RoleBinding},
 };
 use kube::{Resource, core::ObjectMeta};
@@ -10,9 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{
-        history,
+        Object, history,
         host::ByoHost,
-        identity::{self, AGENT_GROUP, TOKEN_GROUP, is_requested_by_group, request_condition},
+        identity::{self, request_condition},
+        names,
     },
     manager::{legacy, runtime::digest},
 };
@@ -80,6 +82,24 @@ impl LeaseView {
     }
 }
 
+/// A host's ServiceAccount.
+#[derive(Serialize, Deserialize)]
+pub struct AccountView {
+    pub user: String,
+    /// The names of its token Secrets, oldest first.
+    pub secrets: Vec<String>,
+}
+
+impl AccountView {
+    pub fn of(account: ServiceAccount) -> Self {
+        let secrets = account.annotation(names::TOKEN_SECRETS).unwrap_or_default().split_whitespace();
+        Self {
+            user: account.annotation(names::HOST_USER).unwrap_or_default().into(),
+            secrets: secrets.map(String::from).collect(),
+        }
+    }
+}
+
 /// A CertificateSigningRequest that still needs something from the manager. Nothing is kept of the others.
 #[derive(Serialize, Deserialize)]
 pub struct PendingCsr {
@@ -91,7 +111,8 @@ pub struct PendingCsr {
 
 impl PendingCsr {
     pub fn of(request: &CertificateSigningRequest) -> Option<Self> {
-        let is_ours = [TOKEN_GROUP, AGENT_GROUP].iter().any(|group| is_requested_by_group(request, group))
+        let is_ours = identity::is_from_token(request)
+            || identity::is_agent(request.spec.groups.as_deref().unwrap_or_default())
             || legacy::is_from_go_agent(request);
         let is_finished =
             ["Denied", "Failed", RECORDED_CONDITION].iter().any(|it| request_condition(request, it).is_some())

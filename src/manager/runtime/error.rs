@@ -13,6 +13,9 @@ pub enum Error {
     Request { step: &'static str, object: String, source: Box<kube::Error> },
     #[error("cannot generate a token: the operating system's random number generator failed")]
     NoRandomNumbers,
+    /// An object is not as it must be. The message has the remedy.
+    #[error("{0}")]
+    Unusable(String),
     #[error("the reconcile panicked")]
     Panicked,
     #[error("the reconcile did not finish within {} s", .0.as_secs())]
@@ -24,7 +27,7 @@ impl Error {
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Request { source, .. } => source.code(),
-            Self::NoRandomNumbers | Self::Panicked | Self::TimedOut(_) => None,
+            Self::NoRandomNumbers | Self::Unusable(_) | Self::Panicked | Self::TimedOut(_) => None,
         }
     }
 

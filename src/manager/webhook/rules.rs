@@ -8,7 +8,7 @@ use crate::{
         bootstrap_kubeconfig::BootstrapKubeconfig,
         core::Machine,
         host::{ByoHost, HostSpec},
-        identity::AGENT_GROUP,
+        identity,
         maintenance::{ByoMaintenance, MaintenanceSpec},
         names,
     },
@@ -71,7 +71,7 @@ pub fn host_status(request: &AdmissionRequest) -> Decision {
     if let Some(checked) = legacy::validate_host_status(request) {
         return checked.into();
     }
-    let is_agent = request.is_from_group(AGENT_GROUP);
+    let is_agent = identity::is_agent(request.user_info.groups.as_deref().unwrap_or_default());
     let changes = |field: &&str| request.old_object["status"][*field] != request.object["status"][*field];
     match ["phase", "conditions", "machineRef"].into_iter().find(changes).filter(|_| is_agent) {
         Some(field) => Decision::Deny(format!("status.{field} is the manager's, and a host may not change it")),

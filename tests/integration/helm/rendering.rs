@@ -74,7 +74,7 @@ async fn each_value_reaches_its_place() -> Result<()> {
         "podLabels": {"team": "no", "control-plane": "other"},
         "podAnnotations": {"note": "a: {{ b }}\n# c"},
         "manager": {
-            "manualCSRApproval": true, "hostOfflineAfter": "2m", "releaseTimeout": "1h", "namespace": "fleet",
+            "hostCredentials": "service-account", "manualCSRApproval": true, "hostOfflineAfter": "2m", "releaseTimeout": "1h", "namespace": "fleet",
             "watchFilter": "a", "allowCrossNamespaceHosts": true, "verbosity": 4, "loggingFormat": "json",
             "extraArgs": ["--logtostderr"], "extraEnv": [{"name": "NO_PROXY", "value": "*"}],
         },
@@ -97,7 +97,9 @@ async fn each_value_reaches_its_place() -> Result<()> {
     assert_eq!(all[DEPLOYMENT]["spec"]["replicas"], 2);
     let manager = &pod["spec"]["containers"][0];
     assert_eq!([&manager["image"], &manager["resources"]["limits"]["memory"]], ["registry.invalid/byoh:1.10", "1Gi"]);
-    assert_eq!([&manager["env"][0]["value"], &manager["env"][2]["value"]], ["enable", "*"]);
+    assert_eq!([0, 2, 3].map(|index| &manager["env"][index]["value"]), ["enable", "service-account", "*"]);
+    // OpenShift's restricted-v2 refuses a pod that names its own.
+    assert!(["runAsUser", "runAsGroup", "fsGroup"].iter().all(|id| !pod["spec"].to_string().contains(id)));
     let flags = "--leader-elect --allow-cross-namespace-hosts=true --host-offline-after=2m --logging-format=json \
                  --namespace=fleet --release-timeout=1h --v=4 --watch-filter=a --logtostderr";
     assert_eq!(manager["args"], json!(Vec::from_iter(flags.split(' '))));

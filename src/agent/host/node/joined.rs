@@ -41,14 +41,14 @@ pub fn node_name(hostname: &str) -> String {
 }
 
 /// A client for the node's own cluster, with the kubelet's credentials.
-pub async fn kubelets_client() -> anyhow::Result<kube::Client> {
+pub fn kubelets_client() -> anyhow::Result<kube::Client> {
     let mut config = kubeconfig::config(&kubeconfig::parse(&fs::read(KUBELET_CONF)?)?)?;
     config.proxy_url = None;
     Ok(client::connect(config)?)
 }
 
 async fn get_node(name: &str) -> anyhow::Result<Option<Node>> {
-    let (nodes, mut backoff) = (Api::<Node>::all(kubelets_client().await?), Backoff::for_requests());
+    let (nodes, mut backoff) = (Api::<Node>::all(kubelets_client()?), Backoff::for_requests());
     loop {
         match nodes.get_opt(name).await {
             Ok(node) => return Ok(node),

@@ -48,7 +48,7 @@ impl Manifest {
     }
 }
 
-pub async fn connect(url: &str) -> anyhow::Result<kube::Client> {
+pub fn connect(url: &str) -> anyhow::Result<kube::Client> {
     let path = |name| format!("{PKI_DIR}/etcd/{name}");
     let cluster = json!({"server": url, "certificate-authority": path("ca.crt")});
     let user =

@@ -222,7 +222,7 @@ async fn find_member(addresses: &[String], port: u16) -> anyhow::Result<kube::Cl
     let mut result = Err(anyhow!("restoreEtcd.memberAddresses has no IP address"));
     for address in addresses.iter().filter_map(|address| address.parse::<IpAddr>().ok()) {
         let url = format!("https://{}", SocketAddr::new(address, port));
-        let etcd = member::connect(&url).await?;
+        let etcd = member::connect(&url)?;
         result = members(&etcd).await.map(|_| etcd).context(url);
         if result.is_ok() {
             break;

@@ -81,7 +81,7 @@ pub async fn before_upgrade(
 pub(super) async fn download(manifest: &Manifest, file: &mut impl Write) -> anyhow::Result<()> {
     let url = manifest.flag("listen-client-urls")?;
     let request = http::Request::post("/v3/maintenance/snapshot").body(b"{}".into())?;
-    let response = member::connect(url).await?.request_stream(request).await;
+    let response = member::connect(url)?.request_stream(request).await;
     let mut lines = std::pin::pin!(response.map_err(|error| anyhow!("{url}: {}", describe(&error)))?.lines());
     let mut snapshot = Snapshot::new(file);
     while let Some(line) = lines.try_next().await? {

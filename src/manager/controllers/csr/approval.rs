@@ -1,4 +1,4 @@
-//! Who gets a certificate, as a pure function.
+//! Who gets credentials, as a pure function.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::{
         Object,
         host::ByoHost,
         identity::{
-            self, Approval, HostUser, KNOWN_HOSTS_GROUP, Subject, TOKEN_GROUP, is_requested_by_group, request_condition,
+            self, Approval, HostUser, KNOWN_HOSTS_GROUP, Subject, is_requested_by_group, request_condition,
         },
         names,
     },
@@ -30,11 +30,9 @@ pub fn decide(
     if let Some(approval) = legacy::approval(request, user, host) {
         return approval;
     }
-    if !is_requested_by_group(request, TOKEN_GROUP) {
-        return match request.spec.username.as_deref().and_then(HostUser::parse) {
-            requester if requester.as_ref() != Some(user) => {
-                Approval::Deny("a host may renew only its own certificate".into())
-            }
+    if !identity::is_from_token(request) {
+        return match request.spec.username.as_deref().unwrap_or_default() {
+            requester if !user.is(requester) => Approval::Deny("a host may renew only its own credentials".into()),
             _ if known_key == Some(fingerprint) => Approval::Approve,
             _ => Approval::Deny(format!(
                 "ByoHost {namespace}/{name} was deleted or has another key; enroll again with a new bootstrap kubeconfig"
@@ -44,8 +42,7 @@ pub fn decide(
     if request_condition(request, "Approved").is_some() {
         return Approval::RecordAndApprove;
     }
-    if !settings.allow_cross_namespace_hosts
-        && !is_requested_by_group(request, &identity::token_namespace_group(namespace))
+    if !settings.allow_cross_namespace_hosts && identity::token_namespace(request) != Some(namespace)
     {
         return Approval::Deny(format!(
             "this token does not enroll hosts in namespace {namespace}; make one with `byohctl token create -n \
@@ -53,9 +50,11 @@ pub fn decide(
         ));
     }
     if matches!(enrollment_token, EnrollmentToken::Revoked) {
-        return Approval::Deny("its token was revoked; make another with `byohctl token create`".into());
+        return Approval::Deny("its token has expired or was revoked; make another with `byohctl token create`".into());
     }
-    if is_requested_by_group(request, KNOWN_HOSTS_GROUP) {
+    if is_requested_by_group(request, KNOWN_HOSTS_GROUP)
+        || enrollment_token.token().is_some_and(|token| token.spec.known_hosts_only)
+    {
         return match known_key.filter(|known| known == fingerprint) {
             Some(_) if host.is_some_and(|host| host.annotation(names::MOVE).is_some()) => Approval::WaitForHost,
             Some(_) => Approval::Approve,
@@ -98,7 +97,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::{api::identity::AGENT_GROUP, manager::controllers::views::PendingCsr};
+    use crate::{api::identity::{AGENT_GROUP, TOKEN_GROUP}, manager::controllers::views::PendingCsr};
 
     #[test]
     fn what_the_old_manager_approved_needs_nothing_more() {
@@ -137,6 +136,14 @@ mod tests {
         );
         let itself = from(&user.to_string(), &[AGENT_GROUP]);
         let neighbour = from(&HostUser { host: "node10".into(), ..user.clone() }.to_string(), &[AGENT_GROUP]);
+        let account = |namespace: &str, name: &str| {
+            let (name, group) = (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));
+            from(&name, &[&group])
+        };
+        let (own_account, other_account) =
+            (account("byoh-system-hosts", &user.account_name()), account("byoh-system-hosts", "host-0"));
+        let (token_account, foreign_account) =
+            (account("byoh-system-enrollment", "pool.a"), account("byoh-system-enrollment", "pool2.a"));
         let keyed = |key: &str| json!({"spec": {"identity": {"keyFingerprint": key.repeat(64)}}});
         let unadopted = json!({"status": {"hostinfo": {"osname": "linux"}}});
         let legacy = json!({"spec": {"identity": {"legacy": true}}});
@@ -174,6 +181,11 @@ mod tests {
             (&itself, Value::Null, &default, "Deny"),
             (&itself, json!({}), &default, "Deny"),
             (&neighbour, keyed("a"), &default, "Deny"),
+            (&own_account, keyed("a"), manual, "Approve"),
+            (&own_account, keyed("b"), &default, "Deny"),
+            (&other_account, keyed("a"), &default, "Deny"),
+            (&token_account, Value::Null, &default, "RecordAndApprove"),
+            (&foreign_account, Value::Null, &default, "Deny"),
         ];
         for (spec, host, settings, expected) in cases {
             let known: Option<ByoHost> = from_value(host.clone()).unwrap();

@@ -11,14 +11,14 @@ use crate::api::{
     names::{self, TRUSTED_PREFIX},
 };
 use crate::manager::{
-    controllers::{bootstrap_kubeconfig::token_id, context::Context},
+    controllers::{context::Context, credentials},
     runtime::{Result, WithStep},
 };
 
 pub enum EnrollmentToken {
-    /// The requester is not a bootstrap token.
+    /// The requester is not a BootstrapKubeconfig's token.
     None,
-    /// The BootstrapKubeconfig was deleted, so its limits can no longer be checked.
+    /// The BootstrapKubeconfig was deleted, so its limits can no longer be checked; or it had expired before the request.
     Revoked,
     Valid(Box<BootstrapKubeconfig>),
 }
@@ -30,15 +30,27 @@ fn digest(user: &HostUser) -> String {
 
 impl EnrollmentToken {
     pub async fn of(ctx: &Context, request: &CertificateSigningRequest) -> Result<Self> {
-        let id = request.spec.username.as_deref().and_then(|user| user.strip_prefix("system:bootstrap:"));
-        let Some((id, namespace)) = id.zip(identity::token_namespace(request)) else { return Ok(Self::None) };
+        let username = request.spec.username.as_deref();
+        let Some((username, namespace)) = username.zip(identity::token_namespace(request)) else { return Ok(Self::None) };
         let tokens = ctx
             .api::<BootstrapKubeconfig>(namespace)
             .list(&ListParams::default())
             .await
             .step("list the BootstrapKubeconfigs of namespace", namespace)?;
-        let own = tokens.into_iter().find(|it| token_id(it) == id && !it.is_deleting());
-        Ok(own.map_or(Self::Revoked, |token| Self::Valid(Box::new(token))))
+        let own = tokens.into_iter().find(|it| credentials::is_enrollment_token_of(it, username) && !it.is_deleting());
+        // A ServiceAccount's token outlives its time while the manager is down.
+        let asked = request.metadata.creation_timestamp.as_ref().map(|created| created.0);
+        Ok(own.filter(|token| asked <= Some(token.expiry())).map_or(Self::Revoked, |token| Self::Valid(Box::new(token))))
+    }
+
+    /// Whether this manager, of several with a `--watch-filter` each, is the one to enroll a new host for it.
+    pub fn is_ours(&self, ctx: &Context, request: &CertificateSigningRequest) -> bool {
+        let group = ctx.settings.watch_filter.0.as_deref().map(identity::token_filter_group);
+        match self {
+            Self::Valid(token) if ctx.manages(&**token) => true,
+            Self::Revoked => true,
+            Self::Valid(_) | Self::None => group.is_none_or(|group| identity::is_requested_by_group(request, &group)),
+        }
     }
 
     pub fn token(&self) -> Option<&BootstrapKubeconfig> {

@@ -17,6 +17,7 @@ use serde_json::json;
 use self::enrollment_token::EnrollmentToken;
 use super::{
     context::Context,
+    credentials,
     host::access,
     views::{PendingCsr, RECORDED_CONDITION},
 };
@@ -24,7 +25,8 @@ use crate::{
     api::{
         Object,
         host::{ByoHost, Identity},
-        identity::{self, Approval, HostUser, Subject, WAITING_CONDITION, is_requested_by_group},
+        host_credentials::{HostCredentials, TOKEN_CONDITION},
+        identity::{self, Approval, HostUser, Subject, WAITING_CONDITION},
     },
     manager::{
         legacy,
@@ -38,25 +40,27 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let Some(request) = request.filter(|request| PendingCsr::of(request).is_some()) else {
         return Ok(Action::AwaitChange);
     };
-    let (user, subject) = match identity::requested(&request) {
-        Ok(requested) => requested,
+    let application = match identity::requested(&request) {
+        Ok(application) => application,
         Err(fault) => return deny(&requests, &request, &fault).await,
     };
+    let (user, subject) = (application.user.clone(), application.subject);
     if ctx.settings.namespace.as_ref().is_some_and(|watched| *watched != user.namespace) {
         return Ok(Action::AwaitChange);
     }
     let host = ctx.hosts.get_uncached(&ObjectKey::new(&user.namespace, &user.host)).await?;
-    let filter_group = ctx.settings.watch_filter.0.as_deref().map(identity::token_filter_group);
-    let token_is_ours = filter_group.is_none_or(|group| is_requested_by_group(&request, &group));
-    if !host.as_ref().map_or(token_is_ours, |host| ctx.manages(host)) {
+    let enrollment_token = EnrollmentToken::of(&ctx, &request).await?;
+    if !host.as_ref().map_or_else(|| enrollment_token.is_ours(&ctx, &request), |host| ctx.manages(host)) {
         return Ok(Action::AwaitChange);
     }
 
+    if let Some(why) = credentials::refusal(&ctx.settings, &request, application.credentials) {
+        return deny(&requests, &request, why).await;
+    }
     if let Some(why) = ctx.legacy.denial(&user, subject, host.as_ref()).await? {
         return deny(&requests, &request, &why).await;
     }
 
-    let enrollment_token = EnrollmentToken::of(&ctx, &request).await?;
     match approval::decide(&request, (&user, subject), host.as_ref(), &enrollment_token, &ctx.settings) {
         Approval::Deny(why) => return deny(&requests, &request, &why).await,
         Approval::WaitForOperator(why) => {
@@ -64,7 +68,7 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
                 let why = "nobody approved it before its token expired, or within a day; enroll again with a new token";
                 return deny(&requests, &request, why).await;
             };
-            set_conditions(&requests, &request, &[WAITING_CONDITION], &why).await?;
+            set_conditions(&requests, &request, &[(WAITING_CONDITION, &why)]).await?;
             return Ok(Action::RequeueAfter(left));
         }
         Approval::WaitForHost => return Ok(Action::AwaitChange),
@@ -90,7 +94,10 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
         }
     }
     let message = format!("the key is that of ByoHost {}/{}", user.namespace, user.host);
-    set_conditions(&requests, &request, &["Approved", RECORDED_CONDITION], &message).await
+    let token = credentials::answer(&ctx, &request, &application, host.as_ref()).await?;
+    let mut conditions = vec![("Approved", message.as_str()), (RECORDED_CONDITION, &message)];
+    conditions.extend(token.as_deref().map(|token| (TOKEN_CONDITION, token)));
+    set_conditions(&requests, &request, &conditions).await
 }
 
 async fn record_key(
@@ -124,34 +131,35 @@ async fn deny(
     request: &CertificateSigningRequest,
     why: &str,
 ) -> Result<Action> {
-    // An approval cannot be taken back, and the manager's RBAC only covers Kubernetes' own signers.
-    if identity::is_undecided(request) && request.spec.signer_name.starts_with("kubernetes.io/") {
-        return set_conditions(requests, request, &["Denied"], why).await;
+    // An approval cannot be taken back, and the manager's RBAC only covers Kubernetes' signers and its own.
+    let signer = &request.spec.signer_name;
+    if identity::is_undecided(request) && (signer.starts_with("kubernetes.io/") || HostCredentials::of_signer(signer).is_some()) {
+        return set_conditions(requests, request, &[("Denied", why)]).await;
     }
     tracing::warn!(request = request.name(), requester = request.spec.username, "enrolling no host: {why}");
     Ok(Action::AwaitChange)
 }
 
-/// Adds conditions to a request, unless it has changed since it was read.
+/// Adds conditions, each a type and a message, to a request, unless it has changed since it was read.
 async fn set_conditions(
     requests: &Api<CertificateSigningRequest>,
     request: &CertificateSigningRequest,
-    types: &[&str],
-    message: &str,
+    added: &[(&str, &str)],
 ) -> Result<Action> {
+    let (answer, message) = added.first().copied().unwrap_or_default();
     let before = request.status.as_ref().and_then(|status| status.conditions.clone()).unwrap_or_default();
     let outdated = |old: &_| {
         matches!(old, CertificateSigningRequestCondition { type_, .. } if type_ == WAITING_CONDITION)
             && old.message.as_deref() != Some(message)
     };
     let mut conditions: Vec<_> = before.iter().filter(|old| !outdated(old)).cloned().collect();
-    for r#type in types {
+    for (r#type, message) in added {
         if conditions.iter().all(|present| present.type_ != *r#type) {
             conditions.push(CertificateSigningRequestCondition {
                 type_: (*r#type).into(),
                 status: "True".into(),
                 reason: Some("ByohApprover".into()),
-                message: Some(message.into()),
+                message: Some((*message).into()),
                 ..CertificateSigningRequestCondition::default()
             });
         }
@@ -166,7 +174,7 @@ async fn set_conditions(
         tracing::info!(
             request = request.name(),
             requester = request.spec.username,
-            answer = types.first(),
+            answer,
             "{message}"
         );
     }

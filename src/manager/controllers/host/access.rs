@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::{
     coordination::v1::{Lease, LeaseSpec},
-    rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
+    rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef},
 };
 use kube::{Resource, api::DeleteParams, core::ObjectMeta};
 
@@ -12,6 +12,7 @@ use crate::{
     manager::{
         controllers::{
             context::Context,
+            credentials,
             views::{AccessView, LeaseView},
         },
         runtime::{ObjectKey, Result, WithStep},
@@ -78,9 +79,8 @@ pub async fn grant(ctx: &Context, host: &ByoHost, held: bool) -> Result<()> {
         ctx.roles.apply(&role).await?;
     }
     // The binding comes last, so an agent that is let in finds all of it.
-    let subject = Subject { api_group: Some(RBAC.into()), kind: "User".into(), name: user, namespace: None };
     let role_ref = RoleRef { api_group: RBAC.into(), kind: "Role".into(), name };
-    let binding = RoleBinding { metadata, role_ref, subjects: Some(vec![subject]) };
+    let binding = RoleBinding { metadata, role_ref, subjects: Some(credentials::subjects(&ctx.settings, user)) };
     if ctx.role_bindings.get(&key) != Some(AccessView::of_binding(binding.clone())) {
         ctx.role_bindings.apply(&binding).await?;
     }

@@ -18,6 +18,13 @@ use crate::{kubernetes, paths};
 const CONTROLLERS: &str = "bootstrapsigner,tokencleaner,csrsigning,csrapproving,csrcleaner,garbagecollector,namespace,\
                            serviceaccount,clusterrole-aggregation";
 
+pub(super) const MANAGED_API_SERVER: [&str; 2] =
+    ["--enable-bootstrap-token-auth=false", "--service-account-max-token-expiration=24h"];
+pub(super) const MANAGED_CONTROLLER_MANAGER: [&str; 2] = [
+    "--controllers=csrcleaner,garbagecollector,namespace,serviceaccount,serviceaccount-token,clusterrole-aggregation",
+    "--service-account-private-key-file=tokens/tls.key",
+];
+
 pub(super) struct ControlPlane {
     pub(super) name: String,
     pub(super) directory: PathBuf,

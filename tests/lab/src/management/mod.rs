@@ -41,6 +41,8 @@ pub struct Options {
     pub oldest: bool,
     /// Turns on the feature gates for updates in place, and lets Cluster API call runtime extensions.
     pub in_place_gates: bool,
+    /// Like EKS: no bootstrap tokens, no signer, and TokenRequests of a day at most. Hosts get ServiceAccounts.
+    pub managed: bool,
     /// Leaves the manager stopped, for components that are another release's.
     pub manager_stopped: bool,
     /// Where clusterctl installs this provider, and with it Cluster API's.
@@ -65,7 +67,11 @@ pub struct Management {
 }
 
 impl Management {
-    pub async fn start(options: Options) -> Result<Self> {
+    pub async fn start(mut options: Options) -> Result<Self> {
+        if options.managed {
+            options.kube_apiserver_args.extend(control_plane::MANAGED_API_SERVER.map(String::from));
+            options.kube_controller_manager_args.extend(control_plane::MANAGED_CONTROLLER_MANAGER.map(String::from));
+        }
         let (tools, kubernetes, no_metrics) = match options {
             Options { oldest: true, .. } => ("oldest-cluster-api", paths::OLDEST_KUBERNETES, "--metrics-bind-addr=0"),
             Options { old_core: true, .. } => ("old-cluster-api", paths::KUBERNETES, "--diagnostics-address=0"),
@@ -86,6 +92,7 @@ impl Management {
             .args(target)
             .env("EXP_IN_PLACE_UPDATES", &gates)
             .env("EXP_RUNTIME_SDK", &gates)
+            .env("BYOH_HOST_CREDENTIALS", if options.managed { "service-account" } else { "" })
             .ok()
             .await?;
         let services = ServiceProxy::start(cluster.client.clone()).await?;
