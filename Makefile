@@ -1,8 +1,6 @@
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-REPOSITORY := dist/infrastructure-byoh/v$(VERSION)
 LAB := $(or $(CARGO_TARGET_DIR),target)/debug/byoh-lab
 
-.PHONY: help tools build dist crds reference templates lint test e2e vm-test chaos check-versions release release-check bench demo demo-shell demo-down
+.PHONY: help tools build dist crds chart reference templates lint test e2e vm-test chaos check-versions release release-check bench demo demo-shell demo-down
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -15,20 +13,17 @@ build: ## Build the binaries, unoptimised
 	cargo build --workspace --locked
 
 dist: ## Write a local clusterctl repository to dist/
-	@hack/tools.sh kustomize
-	@mkdir -p $(REPOSITORY)
-	@rm -f $(REPOSITORY)/*.yaml
-	@.tools/kustomize/kustomize build config/default -o $(REPOSITORY)/infrastructure-components.yaml
-	@cp config/metadata.yaml config/templates/*.yaml $(REPOSITORY)
-	@echo "# Wrote $(REPOSITORY). clusterctl's own byoh entry names the abandoned Go provider."
-	@echo "# To use this one instead, put these lines in ~/.config/cluster-api/clusterctl.yaml:"
-	@echo "providers:"
-	@echo "  - name: byoh"
-	@echo "    type: InfrastructureProvider"
-	@echo "    url: file://$$(pwd | sed 's/%/%25/g; s/ /%20/g; s/#/%23/g')/$(REPOSITORY)/infrastructure-components.yaml"
+	@hack/dist.sh
 
 crds: ## Generate crds/ from the Rust types
 	BYOH_UPDATE=1 cargo test --workspace --lib crds
+	@$(MAKE) --no-print-directory chart
+
+chart: ## Copy crds/ and the manifests in config/ into the chart
+	rm -rf charts/byoh/manifests
+	mkdir charts/byoh/manifests
+	cp -r crds config/monitoring config/rbac config/webhook charts/byoh/manifests
+	rm charts/byoh/manifests/*/kustomization.yaml
 
 reference: ## Generate docs/reference/ from the CRDs and the flags
 	BYOH_UPDATE=1 cargo test --workspace --lib the_reference_is_current
@@ -79,6 +74,7 @@ release-check: tools release ## Install the release in each way that a new user 
 	hack/release/check.sh
 	hack/release/check-cargo.sh
 	@hack/release/tools.sh release-host
+	@hack/first-release.sh
 	cargo test --workspace --locked --test integration -- --ignored --test-threads=1 release_check
 
 bench: tools dist ## Measure the release's binaries against their goals; BENCH="--help" shows parts and sizes

@@ -1,4 +1,5 @@
-# A tag vX.Y.Z builds the release and drafts its page. Run by hand, this only keeps the files as an artifact.
+# A tag vX.Y.Z builds the release, pushes its image and its chart to this repository's registry, and drafts its page.
+# Run by hand, this only keeps the files as an artifact.
 name: Release
 
 on:
@@ -9,10 +10,6 @@ on:
 permissions:
   contents: read
 
-env:
-  # Empty leaves the default, localhost/byoh-controller-manager:vX.Y.Z. Nothing is pushed to a registry.
-  BYOH_IMAGE: ${{ vars.BYOH_IMAGE }}
-
 jobs:
   ci:
     uses: ./.github/workflows/ci.yaml
@@ -20,6 +17,8 @@ jobs:
   linux:
     needs: ci
     runs-on: ubuntu-24.04
+    outputs:
+      image: ${{ steps.name.outputs.image }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -29,8 +28,17 @@ jobs:
         run: grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - name: Install Rust
         run: rustup default "$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)"
-      - run: make release
-      - run: hack/release/check.sh
+      - name: Name the image
+        id: name
+        env:
+          # Another name, under which you push the image yourself.
+          OWN_IMAGE: ${{ vars.BYOH_IMAGE }}
+        run: |
+          version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+          echo "image=${OWN_IMAGE:-ghcr.io/${GITHUB_REPOSITORY,,}/byoh-controller-manager:v$version}" >>"$GITHUB_OUTPUT"
+      - run: make release && hack/release/check.sh
+        env:
+          BYOH_IMAGE: ${{ steps.name.outputs.image }}
       - uses: actions/upload-artifact@v4
         with:
           name: linux
@@ -52,6 +60,30 @@ jobs:
           name: macos
           path: dist/release/
           if-no-files-found: error
+
+  registry:
+    needs: [linux, macos]
+    if: github.ref_type == 'tag' && vars.BYOH_IMAGE == ''
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: read
+      packages: write
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v4
+        with:
+          name: linux
+          path: dist/release
+      - name: Push the image and the chart
+        env:
+          BYOH_IMAGE: ${{ needs.linux.outputs.image }}
+          TOKEN: ${{ github.token }}
+        run: |
+          # buildah and Helm both read Docker's logins.
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
+          hack/release/publish.sh "oci://ghcr.io/${GITHUB_REPOSITORY,,}/charts"
 
   publish:
     needs: [linux, macos]

@@ -1,5 +1,5 @@
 image:
-  # The name in the release's image archive. No registry serves it: load the archive, or push it to your own.
+  # A release's packaged chart has the name under which its image is published.
   repository: localhost/byoh-controller-manager
   # By default the chart's appVersion.
   tag: ""
@@ -66,8 +66,9 @@ certManager:
   enabled: true
 
 clusterctl:
-  # Enters the provider in clusterctl's inventory, if the cluster has one. `clusterctl move` looks for it in the target.
-  inventory: true
+  # Enters the provider in clusterctl's inventory, where `clusterctl move` looks for it in the target. While it is there,
+  # `clusterctl upgrade` of any provider needs our entry in clusterctl.yaml.
+  inventory: false
 
 podDisruptionBudget:
   enabled: false

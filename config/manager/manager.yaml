@@ -39,7 +39,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: manager
-          image: ${BYOH_IMAGE:=localhost/byoh-controller-manager:v0.6.0}
+          image: ${BYOH_IMAGE:=localhost/byoh-controller-manager:v0.7.0}
           args:
             - --leader-elect
           env:

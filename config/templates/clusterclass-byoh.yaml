@@ -1,44 +1,46 @@
+# Generated from config/templates/source by `make templates`.
 # The class of the flavor "topology". Many clusters share it, so it takes none of clusterctl's variables.
-apiVersion: cluster.x-k8s.io/v1beta1
+apiVersion: cluster.x-k8s.io/v1beta2
 kind: ClusterClass
 metadata:
   name: byoh
 spec:
   infrastructure:
-    ref:
+    templateRef:
       apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
       kind: ByoClusterTemplate
       name: byoh
   controlPlane:
-    ref:
-      apiVersion: controlplane.cluster.x-k8s.io/v1beta1
+    templateRef:
+      apiVersion: controlplane.cluster.x-k8s.io/v1beta2
       kind: KubeadmControlPlaneTemplate
       name: byoh-control-plane
     machineInfrastructure:
-      ref:
+      templateRef:
         apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
         kind: ByoMachineTemplate
         name: byoh-control-plane
-    nodeDrainTimeout: 10m
-    nodeVolumeDetachTimeout: 5m
-    # Cluster API's 10 s run out while the address moves to another machine, and the old Node would stay for good.
-    nodeDeletionTimeout: 5m
+    # Cluster API's 10 s to delete a Node run out while the address moves to another machine, and it would stay for good.
+    deletion:
+      nodeDrainTimeoutSeconds: 600
+      nodeVolumeDetachTimeoutSeconds: 300
+      nodeDeletionTimeoutSeconds: 300
   workers:
     machineDeployments:
       - class: worker
-        nodeDrainTimeout: 10m
-        nodeVolumeDetachTimeout: 5m
-        template:
-          bootstrap:
-            ref:
-              apiVersion: bootstrap.cluster.x-k8s.io/v1beta1
-              kind: KubeadmConfigTemplate
-              name: byoh-worker
-          infrastructure:
-            ref:
-              apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
-              kind: ByoMachineTemplate
-              name: byoh-worker
+        deletion:
+          nodeDrainTimeoutSeconds: 600
+          nodeVolumeDetachTimeoutSeconds: 300
+        bootstrap:
+          templateRef:
+            apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
+            kind: KubeadmConfigTemplate
+            name: byoh-worker
+        infrastructure:
+          templateRef:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ByoMachineTemplate
+            name: byoh-worker
   variables:
     - name: endpointHost
       required: true
@@ -74,15 +76,15 @@ spec:
       required: false
       schema:
         openAPIV3Schema:
-          description: The label, as KEY=VALUE, that all hosts must have. Any host fits if it is empty.
+          description: The labels, as KEY=VALUE,KEY=VALUE, that all hosts must have. Any host fits if it is empty.
           type: string
           default: ""
-          pattern: &label '^([-A-Za-z0-9_./]+=[-A-Za-z0-9_.]*)?$'
+          pattern: &label '^([-A-Za-z0-9_./]+=[-A-Za-z0-9_.]*(, *|$))*$'
     - name: controlPlaneHostSelector
       required: false
       schema:
         openAPIV3Schema:
-          description: A further label for the control plane's hosts.
+          description: Further labels for the control plane's hosts.
           type: string
           default: ""
           pattern: *label
@@ -90,7 +92,7 @@ spec:
       required: false
       schema:
         openAPIV3Schema:
-          description: A further label for the workers' hosts. Each MachineDeployment can override it.
+          description: Further labels for the workers' hosts. Each MachineDeployment can override them.
           type: string
           default: ""
           pattern: *label
@@ -177,7 +179,7 @@ spec:
               valueFrom:
                 template: |
                   matchLabels:
-                    {{- range compact (list .hostSelector .controlPlaneHostSelector) }}
+                    {{- range compact (splitList "," (nospace (print .hostSelector "," .controlPlaneHostSelector))) }}
                     {{ splitList "=" . | first | quote }}: {{ splitList "=" . | last | quote }}
                     {{- else }} {}
                     {{- end }}
@@ -193,7 +195,7 @@ spec:
               valueFrom:
                 template: |
                   matchLabels:
-                    {{- range compact (list .hostSelector .workerHostSelector) }}
+                    {{- range compact (splitList "," (nospace (print .hostSelector "," .workerHostSelector))) }}
                     {{ splitList "=" . | first | quote }}: {{ splitList "=" . | last | quote }}
                     {{- else }} {}
                     {{- end }}
@@ -217,7 +219,7 @@ spec:
     - name: images
       definitions:
         - selector:
-            apiVersion: controlplane.cluster.x-k8s.io/v1beta1
+            apiVersion: controlplane.cluster.x-k8s.io/v1beta2
             kind: KubeadmControlPlaneTemplate
             matchResources:
               controlPlane: true
@@ -230,7 +232,7 @@ spec:
     - name: read-only-usr
       definitions:
         - selector:
-            apiVersion: controlplane.cluster.x-k8s.io/v1beta1
+            apiVersion: controlplane.cluster.x-k8s.io/v1beta2
             kind: KubeadmControlPlaneTemplate
             matchResources:
               controlPlane: true
@@ -239,12 +241,13 @@ spec:
               path: /spec/template/spec/kubeadmConfigSpec/clusterConfiguration/controllerManager
               value:
                 extraArgs:
-                  flex-volume-plugin-dir: /var/lib/kubelet/volumeplugins
+                  - name: flex-volume-plugin-dir
+                    value: /var/lib/kubelet/volumeplugins
     - name: kube-vip
       enabledIf: "{{ .kubeVip }}"
       definitions:
         - selector:
-            apiVersion: controlplane.cluster.x-k8s.io/v1beta1
+            apiVersion: controlplane.cluster.x-k8s.io/v1beta2
             kind: KubeadmControlPlaneTemplate
             matchResources:
               controlPlane: true
@@ -321,7 +324,7 @@ spec:
   template:
     spec: {}
 ---
-apiVersion: controlplane.cluster.x-k8s.io/v1beta1
+apiVersion: controlplane.cluster.x-k8s.io/v1beta2
 kind: KubeadmControlPlaneTemplate
 metadata:
   name: byoh-control-plane
@@ -358,7 +361,7 @@ spec:
   template:
     spec: {}
 ---
-apiVersion: bootstrap.cluster.x-k8s.io/v1beta1
+apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
 kind: KubeadmConfigTemplate
 metadata:
   name: byoh-worker

@@ -12,7 +12,12 @@ new_work_directory
 
 cp "dist/infrastructure-byoh/v$version"/*.yaml "$release"
 sed "s/@VERSION@/$version/" packaging/ansible/enroll-hosts.yaml >"$release/enroll-hosts.yaml"
-.tools/helm/helm package charts/byoh --destination "$release" >/dev/null
+tar -czf "$release/infrastructure-byoh_v$version.tar.gz" --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 \
+    -C dist infrastructure-byoh
+cp -r charts/byoh "$work/chart"
+sed -i "s|^  repository: .*|  repository: ${image%:*}|" "$work/chart/values.yaml"
+[[ ${image##*:} == "v$version" ]] || sed -i "s|^  tag: .*|  tag: \"${image##*:}\"|" "$work/chart/values.yaml"
+.tools/helm/helm package "$work/chart" --destination "$release" >/dev/null
 
 cp Cargo.lock "$work"
 SYFT_CHECK_FOR_APP_UPDATE=false .tools/syft/syft scan "dir:$work" --quiet --source-name byoh --source-version "$version" \

@@ -21,6 +21,8 @@ expect "the list in SHA256SUMS" "$(cut -c67- SHA256SUMS | sort)" "$(find . -type
 for file in "byoh-$version.tgz" enroll-hosts.yaml infrastructure-components.yaml metadata.yaml cluster-template.yaml; do
     [[ -s $file ]] || die "the release lacks $file"
 done
+grep -qF ":=$image}" infrastructure-components.yaml || die "the components do not name $image"
+[[ $(tar -xOf "byoh-$version.tgz" byoh/values.yaml) == *"repository: ${image%:*}"* ]] || die "the chart does not name $image"
 for crate in kube rustls; do
     jq -e --arg crate $crate 'any(.packages[]; .name == $crate)' "byoh_v$version.spdx.json" >/dev/null ||
         die "the SBOM lacks $crate"

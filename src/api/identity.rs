@@ -9,11 +9,11 @@ use k8s_openapi::api::{
 use x509_parser::{certification_request::X509CertificationRequest, prelude::FromDer};
 
 use super::{
+    Object,
     host::ByoHost,
     host_credentials::{
         ENROLLMENT_NAMESPACE, HOSTS_NAMESPACE, HostCredentials, TOKEN_CONDITION, account_in, accounts_group,
     },
-    Object,
     legacy,
     names::{is_dns_label, is_object_name, sha256_hex},
     sealed,
@@ -86,7 +86,11 @@ impl HostUser {
 
     /// `None` before the host has enrolled.
     pub fn of(host: &ByoHost) -> Option<Self> {
-        Some(Self { namespace: host.ns().into(), host: host.name().into(), fingerprint: host.key_fingerprint()?.into() })
+        Some(Self {
+            namespace: host.ns().into(),
+            host: host.name().into(),
+            fingerprint: host.key_fingerprint()?.into(),
+        })
     }
 
     /// Another key, or a namesake in another namespace, has another ServiceAccount.
@@ -118,7 +122,12 @@ impl fmt::Display for HostUser {
 }
 
 pub fn user_subject(name: String) -> rbac::v1::Subject {
-    rbac::v1::Subject { api_group: Some("rbac.authorization.k8s.io".into()), kind: "User".into(), name, namespace: None }
+    rbac::v1::Subject {
+        api_group: Some("rbac.authorization.k8s.io".into()),
+        kind: "User".into(),
+        name,
+        namespace: None,
+    }
 }
 
 /// The fingerprint of a DER SubjectPublicKeyInfo.
@@ -150,8 +159,9 @@ pub struct Application {
 
 pub fn requested(request: &CertificateSigningRequest) -> Result<Application, String> {
     let spec = &request.spec;
-    let credentials = HostCredentials::of_signer(&spec.signer_name)
-        .ok_or_else(|| format!("the signer must be {}", HostCredentials::ALL.map(HostCredentials::signer).join(" or ")))?;
+    let credentials = HostCredentials::of_signer(&spec.signer_name).ok_or_else(|| {
+        format!("the signer must be {}", HostCredentials::ALL.map(HostCredentials::signer).join(" or "))
+    })?;
     let usages = spec.usages.as_deref().unwrap_or_default();
     if !usages.iter().any(|usage| usage == CLIENT_AUTH)
         || usages.iter().any(|usage| usage != CLIENT_AUTH && usage != "digital signature")

@@ -10,7 +10,11 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{host::random_id, sealed::{self, OneTimeKey}, unset};
+use super::{
+    host::random_id,
+    sealed::{self, OneTimeKey},
+    unset,
+};
 
 /// Compressed and in base64, any text of this size fits into an object.
 pub const MAX_ANSWER_BYTES: usize = 1 << 20;

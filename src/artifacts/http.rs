@@ -115,14 +115,14 @@ fn proxy_for(proxies: &Proxies, url: &Url) -> Result<Option<Url>, proxy::Error> 
     Ok(chosen.flatten().and_then(|proxy| proxy.to_string().parse().ok()))
 }
 
-    fn fault(url: &Url, proxy: Option<Url>, error: &reqwest::Error) -> Fault {
-        match proxy {
-            _ if causes(error).any(|cause| cause.is::<rustls::Error>()) => Fault::Tls(origin(url), root_cause(error)),
-            Some(proxy) if error.is_connect() => Fault::Proxy(origin(&proxy), root_cause(error)),
-            _ if error.is_connect() || error.is_timeout() => Fault::Unreachable(origin(url), root_cause(error)),
-            _ => interrupted(error),
-        }
+fn fault(url: &Url, proxy: Option<Url>, error: &reqwest::Error) -> Fault {
+    match proxy {
+        _ if causes(error).any(|cause| cause.is::<rustls::Error>()) => Fault::Tls(origin(url), root_cause(error)),
+        Some(proxy) if error.is_connect() => Fault::Proxy(origin(&proxy), root_cause(error)),
+        _ if error.is_connect() || error.is_timeout() => Fault::Unreachable(origin(url), root_cause(error)),
+        _ => interrupted(error),
     }
+}
 
 /// The system's CAs and the plan's. reqwest's own verifier would refuse a host that has none, even for plain HTTP.
 fn tls_config(ca: &str) -> Result<ClientConfig, rustls::Error> {

@@ -103,6 +103,9 @@ pub enum Command {
     /// Let Cluster API upgrade nodes in place, for clusters with the upgradeStrategy InPlace
     #[command(subcommand)]
     InPlace(InPlaceCommand),
+    /// Bring a stored ClusterClass to Cluster API's v1beta2
+    #[command(subcommand)]
+    Clusterclass(super::cluster_class::ClusterClassCommand),
     /// Check the installation and every host, machine and cluster, and explain what is stuck
     ///
     /// It looks in every namespace unless -n names one. To learn whether hosts can enroll it makes a token and a

@@ -2,6 +2,7 @@
 
 mod approve;
 mod args;
+mod cluster_class;
 mod describe;
 mod doctor;
 mod drain;
@@ -61,9 +62,7 @@ async fn run(Cli { global, command }: Cli) -> Result<()> {
         Command::Version { client } => version::run(global, client).await,
         Command::Token(TokenCommand::List) => token::list(&Session::open(global)?).await,
         Command::Token(TokenCommand::Delete { names }) => token::delete(&Session::open(global)?, &names).await,
-        Command::Agent(AgentCommand::Upgrade(args)) => {
-            maintenance::upgrade_agents(&Session::open(global)?, args).await
-        }
+        Command::Agent(AgentCommand::Upgrade(args)) => maintenance::upgrade_agents(&Session::open(global)?, args).await,
         Command::Maintenance(command) => maintenance::run(&Session::open(global)?, command).await,
         Command::Etcd(command) => etcd::run(&Session::open(global)?, command).await,
         Command::SupportBundle(args) => support_bundle::run(&Session::open(global)?, args).await,
@@ -72,6 +71,7 @@ async fn run(Cli { global, command }: Cli) -> Result<()> {
         Command::Token(TokenCommand::Create(args)) => token::create(&Session::open(global)?, args).await,
         Command::Host(command) => host(&Session::open(global)?, command).await,
         Command::InPlace(command) => in_place::run(&Session::open(global)?, command).await,
+        Command::Clusterclass(command) => cluster_class::run(&Session::open(global)?, command).await,
         Command::Handover(args) => moving::handover::run(&Session::open(global)?, args).await,
         Command::Move(args) => moving::run(&Session::open(global)?, args).await,
         Command::Backup(args) => moving::backup::run(&Session::open(global)?, args).await,

@@ -22,7 +22,10 @@ use super::{
     output::{self, remark},
 };
 use crate::{
-    api::{Object, host_credentials::{HOSTS_NAMESPACE, HostCredentials, NAMESPACE_LABEL}},
+    api::{
+        Object,
+        host_credentials::{HOSTS_NAMESPACE, HostCredentials, NAMESPACE_LABEL},
+    },
     client::{self, kubeconfig},
 };
 

@@ -2,13 +2,25 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser};
 
 use super::controllers::Settings;
 use crate::{
     api::{core::WatchFilter, host_credentials::HostCredentials},
     daemon::{ListenAddress, LogFlags, go_arguments, go_switches},
 };
+
+/// controller-runtime's settings, which cluster-api-operator adds as flags for a provider's `spec.manager`.
+const IGNORED: [&str; 8] = [
+    "leader-elect-lease-duration",
+    "leader-elect-renew-deadline",
+    "leader-elect-retry-period",
+    "leader-election-id",
+    "max-concurrent-reconciles",
+    "profiler-address",
+    "sync-period",
+    "webhook-host",
+];
 
 /// The controllers and webhooks of the Cluster API provider for hosts that you already own
 #[derive(Debug, Parser)]
@@ -43,8 +55,20 @@ pub struct Flags {
     pub webhook_cert_dir: PathBuf,
 
     /// Where /metrics is served; 0 turns it off
-    #[arg(long, default_value = ":8080", value_name = "ADDRESS")]
-    pub metrics_addr: ListenAddress,
+    #[arg(long, alias = "metrics-bind-addr", default_value = ":8080", value_name = "ADDRESS")]
+    metrics_addr: ListenAddress,
+
+    /// Takes the place of --metrics-addr if --insecure-diagnostics is given too, since /metrics has no TLS and no login
+    #[arg(long, value_name = "ADDRESS")]
+    diagnostics_address: Option<ListenAddress>,
+
+    /// See --diagnostics-address
+    #[arg(long)]
+    insecure_diagnostics: bool,
+
+    /// The flags that were given and have no effect.
+    #[arg(skip)]
+    pub ignored: Vec<String>,
 
     /// Where /healthz and /readyz are served; 0 turns it off
     #[arg(long, alias = "health-addr", default_value = ":8081", value_name = "ADDRESS")]
@@ -86,9 +110,26 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 impl Flags {
     pub fn read(arguments: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
-        let command = go_switches(Self::command());
-        let arguments = go_arguments(&command, arguments);
-        Self::from_arg_matches(&command.try_get_matches_from(arguments)?)
+        let command = go_switches(Self::command().args(IGNORED.map(|name| Arg::new(name).long(name).hide(true))));
+        let mut arguments = go_arguments(&command, arguments);
+        // There is one of these for each kind that the operator's user names.
+        let concurrency = |argument: &OsString| {
+            let (flag, _) = argument.to_str()?.split_once('=')?;
+            (flag.starts_with("--") && flag.ends_with("-concurrency")).then(|| flag.to_owned())
+        };
+        let mut ignored: Vec<_> = arguments.iter().filter_map(concurrency).collect();
+        arguments.retain(|argument| concurrency(argument).is_none());
+        let matches = command.try_get_matches_from(arguments)?;
+        let flags = Self::from_arg_matches(&matches)?;
+        ignored.extend(IGNORED.iter().filter(|name| matches.contains_id(name)).map(|name| format!("--{name}")));
+        if flags.diagnostics_address.is_some() && !flags.insecure_diagnostics {
+            ignored.push("--diagnostics-address".into());
+        }
+        Ok(Self { ignored, ..flags })
+    }
+
+    pub fn metrics_address(&self) -> &ListenAddress {
+        self.diagnostics_address.as_ref().filter(|_| self.insecure_diagnostics).unwrap_or(&self.metrics_addr)
     }
 
     pub fn settings(&self) -> Settings {
@@ -122,6 +163,21 @@ mod tests {
         let flags = read("m --leader-elect=false --namespace= --watch-filter=").unwrap();
         let Settings { namespace, watch_filter, .. } = flags.settings();
         assert_eq!((flags.leader_elect, namespace, watch_filter.0), (false, None, None));
+    }
+
+    #[test]
+    fn every_flag_of_cluster_api_operator_is_taken() {
+        let line = "m --leader-elect --byomachine-concurrency=5 --max-concurrent-reconciles=3 --namespace=a \
+                    --health-addr=:9440 --metrics-bind-addr=:8082 --diagnostics-address=:8443 --webhook-host=0.0.0.0 \
+                    --webhook-cert-dir=/c --profiler-address=:6060 --leader-elect=true --leader-election-id=a/b \
+                    --leader-elect-lease-duration=15s --leader-elect-renew-deadline=10s --leader-elect-retry-period=2s \
+                    --webhook-port=9444 --sync-period=600s --v=2 --feature-gates=A=true";
+        let flags = read(line).unwrap();
+        assert!(flags.metrics_address().to_string().ends_with(":8082"));
+        assert_eq!(flags.ignored.len(), 10, "{:?}", flags.ignored);
+        let flags = read(&format!("{line} --insecure-diagnostics=true")).unwrap();
+        assert!(flags.metrics_address().to_string().ends_with(":8443"));
+        assert!(read("m --sync-periods=1s").is_err());
     }
 
     #[test]

@@ -52,6 +52,9 @@ pub fn main() -> ExitCode {
 #[tokio::main(worker_threads = 2)]
 async fn run(flags: Flags) -> anyhow::Result<()> {
     let shutdown = daemon::shutdown_signal()?;
+    if !flags.ignored.is_empty() {
+        tracing::warn!("these flags have no effect on this manager: {}", flags.ignored.join(", "));
+    }
     let config = management_cluster(&flags).context("no usable management cluster; set KUBECONFIG")?;
     let lease_namespace = flags.leader_election_namespace.clone().unwrap_or(config.default_namespace.clone());
     let client = client::connect(config)?;
@@ -100,7 +103,7 @@ fn management_cluster(flags: &Flags) -> anyhow::Result<Config> {
 async fn serve_probes_and_metrics(flags: &Flags, registry: Registry) -> anyhow::Result<()> {
     let probes = Router::new().route("/healthz", get("ok")).route("/readyz", get("ok"));
     for (flag, address, routes) in [
-        ("--metrics-addr", &flags.metrics_addr, daemon::metrics_routes(registry)),
+        ("--metrics-addr", flags.metrics_address(), daemon::metrics_routes(registry)),
         ("--health-probe-bind-address", &flags.health_probe_bind_address, probes),
     ] {
         address

@@ -12,7 +12,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     controllers::{
-        Context, credentials::host_account, machine, maintenance, upgrade,
+        Context,
+        credentials::host_account,
+        machine, maintenance, upgrade,
         views::{AccessView, LeaseView, PendingCsr},
     },
     runtime::{Cache, Index, ObjectKey},

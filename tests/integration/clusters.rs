@@ -13,6 +13,7 @@ use crate::support::CORE;
 
 static SHARED: OnceCell<Result<Management>> = OnceCell::const_new();
 static SECOND: OnceCell<Result<Management>> = OnceCell::const_new();
+static MANAGED: OnceCell<Result<Management>> = OnceCell::const_new();
 static OLD: OnceCell<Result<Management>> = OnceCell::const_new();
 static EXCLUSIVE: Mutex<Option<Management>> = Mutex::const_new(None);
 
@@ -35,6 +36,12 @@ pub async fn second() -> Result<&'static Management> {
         Options { manager_args: flags.map(String::from).into(), in_place_gates: true, ..Options::default() },
     )
     .await
+}
+
+/// Like EKS, so its hosts have ServiceAccounts.
+pub async fn managed() -> Result<&'static Management> {
+    let manager_args = vec!["--host-offline-after=15s".into()];
+    start_once(&MANAGED, Options { manager_args, managed: true, ..Options::default() }).await
 }
 
 /// With a Cluster API that serves only v1beta1, and with the providers in another namespace than their default.
@@ -69,7 +76,7 @@ pub fn note_namespace(management: &Management, namespace: &str) {
 /// Pauses the Clusters that a test has left in the shared management clusters. Cluster API would work on them for ever.
 pub async fn pause_leftovers() {
     for (server, namespace) in NAMESPACES.take() {
-        let mut started = [&SHARED, &SECOND, &OLD].into_iter().filter_map(|cell| cell.get()?.as_ref().ok());
+        let mut started = [&SHARED, &SECOND, &MANAGED, &OLD].into_iter().filter_map(|cell| cell.get()?.as_ref().ok());
         let Some(management) = started.find(|management| management.server() == server) else { continue };
         let clusters = api(&management.client(), CORE, "Cluster", Some(&namespace));
         let pause = Patch::Merge(json!({"spec": {"paused": true}}));

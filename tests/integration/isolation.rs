@@ -1,7 +1,7 @@
 //! What a host, a token and the manager can reach, each with its real credentials and beside something that is allowed.
 
 use anyhow::{Result, ensure};
-use byoh_lab::{StandInHost, client, eventually, unique};
+use byoh_lab::{Management, StandInHost, client, eventually, unique};
 use futures::future::try_join_all;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use serde_json::{Value, from_value, json};
@@ -9,7 +9,7 @@ use serde_json::{Value, from_value, json};
 use crate::ctl::ends;
 use crate::support::{JOIN, Member, OURS, SKIP, Site, cloud_config, condition, gate, given_labels};
 
-tests![
+tests_for_both_credentials![
     a_host_sees_only_itself,
     a_host_changes_nothing_but_its_report,
     a_token_stamps_what_no_host_can_claim,
@@ -33,8 +33,8 @@ async fn with_token<'a>(site: &Site<'a>, flags: &[&str]) -> Result<Site<'a>> {
     Ok(Site { management: site.management, namespace: site.namespace.clone(), token })
 }
 
-async fn a_host_sees_only_itself() -> Result<()> {
-    let (site, elsewhere) = futures::try_join!(Site::new("isolated"), Site::empty(crate::shared().await?, "twin"))?;
+async fn a_host_sees_only_itself(management: &Management) -> Result<()> {
+    let (site, elsewhere) = futures::try_join!(Site::on(management, "isolated"), Site::empty(management, "twin"))?;
     let host = site.host(&[SKIP]).await?;
     let longer = format!("{}0", host.name);
     // The namesake even has the same key.
@@ -85,8 +85,8 @@ async fn a_host_sees_only_itself() -> Result<()> {
     .await
 }
 
-async fn a_host_changes_nothing_but_its_report() -> Result<()> {
-    let site = Site::new("confined").await?;
+async fn a_host_changes_nothing_but_its_report(management: &Management) -> Result<()> {
+    let site = Site::on(management, "confined").await?;
     let host = site.node("m").await?;
     site.until("ByoHost", &host.name, "is settled", |it| it["spec"]["claim"]["bootstrapped"] == true).await?;
     site.until_reason("ByoHost", &host.name, "Provisioned", "").await?;
@@ -137,8 +137,8 @@ async fn a_host_changes_nothing_but_its_report() -> Result<()> {
     Ok(())
 }
 
-async fn a_token_stamps_what_no_host_can_claim() -> Result<()> {
-    let plain = Site::empty(crate::shared().await?, "stamps").await?;
+async fn a_token_stamps_what_no_host_can_claim(management: &Management) -> Result<()> {
+    let plain = Site::empty(management, "stamps").await?;
     let trusted = with_token(&plain, &["--label", &format!("{TRUSTED}=control-plane,site=north")]).await?;
     let stamped = trusted.host(&[SKIP, "--label=site=south"]).await?;
     let labels = &given_labels(&plain.get("ByoHost", &stamped.name).await?);
@@ -162,8 +162,8 @@ async fn a_token_stamps_what_no_host_can_claim() -> Result<()> {
     try_join_all(names.iter().map(|name| plain.until_phase(name, "Available"))).await.map(drop)
 }
 
-async fn a_token_admits_so_many_hosts_whatever_becomes_of_its_status() -> Result<()> {
-    let site = Site::empty(crate::shared().await?, "uses").await?;
+async fn a_token_admits_so_many_hosts_whatever_becomes_of_its_status(management: &Management) -> Result<()> {
+    let site = Site::empty(management, "uses").await?;
     let site = with_token(&site, &["--name=two", "--max-uses=2"]).await?;
     let booted = try_join_all((0..4).map(|_| site.boot("host"))).await?;
     let hosts = try_join_all(booted.into_iter().map(|host| site.enroll(host, &[SKIP]))).await?;
@@ -191,8 +191,7 @@ async fn a_token_admits_so_many_hosts_whatever_becomes_of_its_status() -> Result
     Ok(())
 }
 
-async fn the_manager_has_only_its_documented_rights() -> Result<()> {
-    let management = crate::shared().await?;
+async fn the_manager_has_only_its_documented_rights(management: &Management) -> Result<()> {
     let user = "system:serviceaccount:byoh-system:byoh-controller-manager";
     let reviews = byoh_lab::api(&management.client(), "authorization.k8s.io/v1", "SubjectAccessReview", None);
     let (ours, rbac) = ("infrastructure.cluster.x-k8s.io", "rbac.authorization.k8s.io");
@@ -203,6 +202,8 @@ async fn the_manager_has_only_its_documented_rights() -> Result<()> {
         ("watch", "", "secrets", false),
         ("patch", "", "secrets", false),
         ("create", "", "pods", false),
+        ("create", "", "serviceaccounts", true),
+        ("delete", "", "namespaces", false),
         ("impersonate", "", "users", false),
         ("delete", ours, "byohosts", false),
         ("patch", "cluster.x-k8s.io", "machines", true),

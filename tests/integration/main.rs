@@ -13,13 +13,27 @@ use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Trial};
 use tokio::runtime::Runtime;
 
-use self::clusters::{exclusively, second, shared, shared_with_old_core};
+use self::clusters::{exclusively, managed, second, shared, shared_with_old_core};
 
 /// Lists a module's tests.
 macro_rules! tests {
     ($($test:ident),* $(,)?) => {
         pub fn tests() -> Vec<libtest_mimic::Trial> {
             vec![$(crate::trial(module_path!(), stringify!($test), || Box::pin($test()))),*]
+        }
+    };
+}
+
+/// Likewise for tests that take a management cluster. Each runs with certificates, and with ServiceAccounts.
+macro_rules! tests_for_both_credentials {
+    ($($test:ident),* $(,)?) => {
+        pub fn tests() -> Vec<libtest_mimic::Trial> {
+            vec![$(
+                crate::trial(module_path!(), stringify!($test), || Box::pin(async { $test(crate::shared().await?).await })),
+                crate::trial(module_path!(), concat!(stringify!($test), "_with_service_accounts"), || {
+                    Box::pin(async { $test(crate::managed().await?).await })
+                }),
+            )*]
         }
     };
 }
@@ -61,6 +75,7 @@ mod proxy;
 mod real_cluster;
 mod release;
 mod scheduling;
+mod service_accounts;
 mod settings;
 mod shared_files;
 mod sources;
@@ -68,6 +83,7 @@ mod support;
 mod templates;
 mod third_party;
 mod times;
+mod tunnel;
 mod vm;
 
 const MODULES: &[fn() -> Vec<Trial>] = &[
@@ -107,6 +123,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     real_cluster::tests,
     release::tests,
     scheduling::tests,
+    service_accounts::tests,
     settings::tests,
     shared_files::tests,
     sources::tests,

@@ -112,6 +112,16 @@ pub fn given_labels(host: &Value) -> Value {
     labels.filter(|(key, _)| !key.starts_with("hardware.byoh.")).map(|(key, value)| (key, value.clone())).collect()
 }
 
+/// Fails unless a file of the checkout has this content. Under BYOH_UPDATE it is written first.
+pub fn ensure_generated(path: &str, content: &str, make_target: &str) -> Result<()> {
+    if std::env::var_os("BYOH_UPDATE").is_some() {
+        std::fs::write(byoh_lab::checkout(path), content)?;
+    }
+    let stored = std::fs::read_to_string(byoh_lab::checkout(path)).unwrap_or_default();
+    ensure!(stored == content, "{path} is stale: run `make {make_target}`");
+    Ok(())
+}
+
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

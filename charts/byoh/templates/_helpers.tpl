@@ -18,7 +18,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{/*
-Takes the root and a pattern. Gives the objects of those files in manifests/, which links to what clusterctl installs,
+Takes the root and a pattern. Gives the objects of those files in manifests/, which are copies of what clusterctl installs,
 as a JSON list: labelled, and in the release's namespace.
 */}}
 {{- define "byoh.objects" -}}
@@ -31,13 +31,9 @@ as a JSON list: labelled, and in the release's namespace.
   {{- $text = $text | replace ": byoh-system/" (printf ": %s/" $namespace) }}
   {{- range splitList "\n---\n" $text }}
     {{- $object := fromYaml . }}
-    {{- if ne $object.kind "Kustomization" }}
-      {{- $_ := merge $object.metadata (dict "labels" (include "byoh.labels" $root | fromYaml)) }}
-      {{- $objects = append $objects $object }}
-    {{- end }}
+    {{- $_ := merge $object.metadata (dict "labels" (include "byoh.labels" $root | fromYaml)) }}
+    {{- $objects = append $objects $object }}
   {{- end }}
-{{- else }}
-  {{- fail "manifests/ links to nothing. Install the packaged chart, or copy its directory with cp -rL" }}
 {{- end }}
 {{- toJson $objects }}
 {{- end }}

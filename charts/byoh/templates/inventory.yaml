@@ -10,5 +10,11 @@ metadata:
     {{- include "byoh.labels" . | nindent 4 }}
 providerName: byoh
 type: InfrastructureProvider
+{{- if .Capabilities.APIVersions.Has "cluster.x-k8s.io/v1beta2" }}
 version: {{ quote .Chart.AppVersion }}
+{{- else }}
+{{- /* The same build, in the release series of the old contract. */}}
+{{- $version := semver .Chart.AppVersion }}
+version: v0.6.{{ add (mul $version.Minor 100) $version.Patch }}
+{{- end }}
 {{- end }}

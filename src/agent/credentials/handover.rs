@@ -30,7 +30,10 @@ use crate::{
         names,
         text::printable,
     },
-    client::{self, Backoff, Diagnose, describe, kubeconfig::{self, current_cluster}},
+    client::{
+        self, Backoff, Diagnose, describe,
+        kubeconfig::{self, current_cluster},
+    },
 };
 
 /// A cluster that does not answer for this long may be gone for good, as the first one of a pivot is.

@@ -43,7 +43,10 @@ use super::{
 };
 use crate::{
     api::{host::ByoHost, host_credentials::HostCredentials, identity::HostUser, names::sha256_hex},
-    client::{self, Backoff, describe, kubeconfig::{self, current_cluster}},
+    client::{
+        self, Backoff, describe,
+        kubeconfig::{self, current_cluster},
+    },
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
@@ -82,7 +85,13 @@ impl Credentials {
             client: client::connect_multiplexed(config)?,
             renew_at: issued.saturating_add(lifetime.mul_f64(0.6 + fastrand::f64() / 5.0))?,
             rejected: Notify::new(),
-            user, expires, token_secret, kubeconfig, lifetime, cluster, auth,
+            user,
+            expires,
+            token_secret,
+            kubeconfig,
+            lifetime,
+            cluster,
+            auth,
         })
     }
 
@@ -223,9 +232,7 @@ impl Enrollment {
         let config = kubeconfig::config(&kubeconfig)?;
         let namespace = self.flags.namespace.clone().unwrap_or(config.default_namespace.clone());
         let user = HostUser { namespace, host: self.host.clone(), fingerprint: self.key.fingerprint() };
-        let credentials = self.obtain_with(config, &cluster, &user).await.map_err(|error| match error
-            .downcast()
-        {
+        let credentials = self.obtain_with(config, &cluster, &user).await.map_err(|error| match error.downcast() {
             Ok(Unauthorized) => anyhow!(
                 "its token has expired or was revoked; make a new one with `byohctl token create`. If a new one fails \
                  too, run `byohctl doctor`"
@@ -238,7 +245,12 @@ impl Enrollment {
         Ok(credentials)
     }
 
-    async fn obtain_with(&self, config: kube::Config, cluster: &Cluster, user: &HostUser) -> anyhow::Result<Credentials> {
+    async fn obtain_with(
+        &self,
+        config: kube::Config,
+        cluster: &Cluster,
+        user: &HostUser,
+    ) -> anyhow::Result<Credentials> {
         self.obtain((&client::connect(config.clone())?, &config.auth_info), cluster, user).await
     }
 
@@ -248,7 +260,8 @@ impl Enrollment {
         cluster: &Cluster,
         user: &HostUser,
     ) -> anyhow::Result<Credentials> {
-        let request = Request { client, key: &self.key, user, seconds: self.flags.certificate_seconds, delay: &self.delay };
+        let request =
+            Request { client, key: &self.key, user, seconds: self.flags.certificate_seconds, delay: &self.delay };
         let text = kubeconfig::render(&json!(cluster), &kind::obtain(requester, request).await?, Some(&user.namespace));
         let credentials = Credentials::parse(text.into()).context("the new credentials are unusable")?;
 

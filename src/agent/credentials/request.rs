@@ -71,48 +71,48 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-/// Files the request, and waits for [`identity::answer`].
-pub async fn send(&self, kind: HostCredentials, one_time_key: Option<String>) -> anyhow::Result<Vec<u8>> {
-    let Self { client, key, user, seconds, delay } = *self;
-    let mut subject = DistinguishedName::new();
-    subject.push(DnType::OrganizationName, AGENT_GROUP);
-    subject.push(DnType::CommonName, user.to_string());
-    if let Some(one_time_key) = one_time_key {
-        subject.push(DnType::OrganizationalUnitName, one_time_key);
+    /// Files the request, and waits for [`identity::answer`].
+    pub async fn send(&self, kind: HostCredentials, one_time_key: Option<String>) -> anyhow::Result<Vec<u8>> {
+        let Self { client, key, user, seconds, delay } = *self;
+        let mut subject = DistinguishedName::new();
+        subject.push(DnType::OrganizationName, AGENT_GROUP);
+        subject.push(DnType::CommonName, user.to_string());
+        if let Some(one_time_key) = one_time_key {
+            subject.push(DnType::OrganizationalUnitName, one_time_key);
+        }
+        let mut params = CertificateParams::default();
+        params.distinguished_name = subject;
+        let request = CertificateSigningRequest {
+            metadata: ObjectMeta {
+                name: Some(format!("byoh-agent-{}-{:08x}", names::label_value(&user.host), fastrand::u32(..))),
+                ..ObjectMeta::default()
+            },
+            spec: CertificateSigningRequestSpec {
+                request: ByteString(params.serialize_request(&key.0)?.pem()?.into()),
+                signer_name: kind.signer().into(),
+                usages: Some(vec![CLIENT_AUTH.into()]),
+                expiration_seconds: Some(seconds),
+                ..CertificateSigningRequestSpec::default()
+            },
+            status: None,
+        };
+        let requests = Api::all(client.clone());
+        let mut backoff = Backoff::for_requests();
+        delay.note("the management cluster does not answer; check its address, and firewalls on the way".into());
+        // A conflict means that an earlier try arrived after all.
+        while let Some(error) =
+            requests.create(&PostParams::default(), &request).await.err().filter(|error| !error.is_conflict())
+        {
+            retry_or_give_up(&error, delay)?;
+            backoff.wait().await;
+        }
+        tracing::info!(
+            request = request.name(),
+            fingerprint = user.fingerprint,
+            "waiting for the manager to approve this host"
+        );
+        answered(requests, request.name(), kind, delay).await
     }
-    let mut params = CertificateParams::default();
-    params.distinguished_name = subject;
-    let request = CertificateSigningRequest {
-        metadata: ObjectMeta {
-            name: Some(format!("byoh-agent-{}-{:08x}", names::label_value(&user.host), fastrand::u32(..))),
-            ..ObjectMeta::default()
-        },
-        spec: CertificateSigningRequestSpec {
-            request: ByteString(params.serialize_request(&key.0)?.pem()?.into()),
-            signer_name: kind.signer().into(),
-            usages: Some(vec![CLIENT_AUTH.into()]),
-            expiration_seconds: Some(seconds),
-            ..CertificateSigningRequestSpec::default()
-        },
-        status: None,
-    };
-    let requests = Api::all(client.clone());
-    let mut backoff = Backoff::for_requests();
-    delay.note("the management cluster does not answer; check its address, and firewalls on the way".into());
-    // A conflict means that an earlier try arrived after all.
-    while let Some(error) =
-        requests.create(&PostParams::default(), &request).await.err().filter(|error| !error.is_conflict())
-    {
-        retry_or_give_up(&error, delay)?;
-        backoff.wait().await;
-    }
-    tracing::info!(
-        request = request.name(),
-        fingerprint = user.fingerprint,
-        "waiting for the manager to approve this host"
-    );
-    answered(requests, request.name(), kind, delay).await
-}
 }
 
 fn retry_or_give_up(error: &kube::Error, delay: &Delay) -> anyhow::Result<()> {
@@ -142,7 +142,12 @@ fn retry_or_give_up(error: &kube::Error, delay: &Delay) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn answered(requests: Api<CertificateSigningRequest>, name: &str, kind: HostCredentials, delay: &Delay) -> anyhow::Result<Vec<u8>> {
+async fn answered(
+    requests: Api<CertificateSigningRequest>,
+    name: &str,
+    kind: HostCredentials,
+    delay: &Delay,
+) -> anyhow::Result<Vec<u8>> {
     delay.note(format!("the manager does not answer certificate request {name}; run `byohctl doctor`"));
     let mut events = client::watch(requests, watcher::Config::default().fields(&format!("metadata.name={name}")));
     let (mut signed_by, mut listed) = (None, false);

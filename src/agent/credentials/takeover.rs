@@ -38,9 +38,11 @@ impl Enrollment {
         let user = HostUser { namespace, host: self.host.clone(), fingerprint: self.key.fingerprint() };
         let obtained = async {
             let cluster = current_cluster(&kubeconfig)?;
-            self.obtain_with(kubeconfig::config(&kubeconfig)?, &cluster, &user).await.map_err(|error| match error.downcast() {
-                Ok(Unauthorized) => anyhow!("it has expired, or is not of this management cluster"),
-                Err(other) => other,
+            self.obtain_with(kubeconfig::config(&kubeconfig)?, &cluster, &user).await.map_err(|error| {
+                match error.downcast() {
+                    Ok(Unauthorized) => anyhow!("it has expired, or is not of this management cluster"),
+                    Err(other) => other,
+                }
             })
         };
         let credentials = obtained.await.context("v0.5.0's certificate does not take this host over")?;

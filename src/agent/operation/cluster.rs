@@ -35,8 +35,7 @@ pub struct Expectation<'a> {
 }
 
 async fn get(path: &str) -> Result<Value, String> {
-    let client =
-        node::kubelets_client().map_err(|error| format!("cannot use {}: {error}", node::KUBELET_CONF))?;
+    let client = node::kubelets_client().map_err(|error| format!("cannot use {}: {error}", node::KUBELET_CONF))?;
     let request = http::Request::get(format!("/api/v1/{path}")).body(Vec::new()).map_err(|error| error.to_string())?;
     let answer =
         timeout(REQUEST_TIMEOUT, client.request(request)).await.map_err(|_| "the API server does not answer")?;

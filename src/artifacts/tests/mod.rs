@@ -8,8 +8,8 @@ mod server;
 
 use std::{collections::HashMap, io::Write};
 
-use flate2::{Compression, write::GzEncoder};
 use crate::client::proxy::Proxies;
+use flate2::{Compression, write::GzEncoder};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -121,7 +121,8 @@ pub fn identity() -> (String, TlsAcceptor) {
     authority.distinguished_name.push(DnType::CommonName, "Private CA");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new(["127.0.0.1", NAME].map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
+    let certificate =
+        CertificateParams::new(["127.0.0.1", NAME].map(String::from)).unwrap().signed_by(&key, &authority).unwrap();
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
     let config = ServerConfig::builder_with_provider(CryptoProvider::get_default().unwrap().clone());
     let config = config

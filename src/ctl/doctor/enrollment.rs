@@ -123,7 +123,8 @@ impl<'a> Probes<'a> {
     async fn account_tokens(&self) -> CheckResult {
         let on = |verb, resource| json!({"verb": verb, "resource": resource, "namespace": ENROLLMENT_NAMESPACE});
         let (accounts, secrets) = ("serviceaccounts", "secrets");
-        let needed = [on("create", accounts), on("delete", accounts), on("create", secrets), on("get", secrets), review()];
+        let needed =
+            [on("create", accounts), on("delete", accounts), on("create", secrets), on("get", secrets), review()];
         if !self.may(&needed).await? {
             return Ok(Level::NotChecked.says(format!(
                 "this takes the right to manage ServiceAccounts and Secrets in {ENROLLMENT_NAMESPACE}, and to create \
@@ -210,7 +211,8 @@ impl<'a> Probes<'a> {
         let on_requests =
             |verb, part| json!({"verb": verb, "group": CERTIFICATES, "resource": REQUESTS, "subresource": part});
         let approval = json!({"verb": "approve", "group": CERTIFICATES, "resource": "signers", "name": signer});
-        let needed = [on_requests("create", ""), on_requests("delete", ""), on_requests("update", "approval"), approval];
+        let needed =
+            [on_requests("create", ""), on_requests("delete", ""), on_requests("update", "approval"), approval];
         if !self.may(&needed).await? {
             return Ok(
                 Level::NotChecked.says("this takes the right to create, approve and delete certificate requests")

@@ -194,7 +194,9 @@ fn request(applicant: &PendingRequest, now: Timestamp) -> Option<Finding> {
         }
         (_, Some(end)) => Level::Note.says(format!("{}: {}", end.type_, end.message.as_deref().unwrap_or_default())),
         _ if !overdue => return None,
-        _ if approval.is_some() => Level::Problem.says("it is approved, but no signer has issued its certificate or token"),
+        _ if approval.is_some() => {
+            Level::Problem.says("it is approved, but no signer has issued its certificate or token")
+        }
         _ => Level::Problem.says("the manager has not decided on it. Is it down, or limited by --namespace?"),
     };
     Some(Finding::of(format!("Request of {}/{}", user.namespace, user.host), Ok(finding)))

@@ -11,7 +11,10 @@ use crate::{
         machine::ByoMachineTemplate,
     },
     artifacts::check_mirror,
-    ctl::session::{self, Session},
+    ctl::{
+        cluster_class,
+        session::{self, Session},
+    },
 };
 
 /// The kinds that make machines, and where they name a template in either version of Cluster API.
@@ -47,6 +50,16 @@ pub async fn check(session: &Session, scope: Option<&str>, version: CoreVersion)
                 report(kind, maker.ns(), maker.name(), Level::Problem.says(message));
             }
         }
+    }
+
+    let classes = session::list(&cluster_class::api(session, scope), all()).await.unwrap_or_default();
+    let ours = classes
+        .iter()
+        .filter(|class| class.data["spec"]["infrastructure"]["templateRef"]["kind"] == "ByoClusterTemplate");
+    for class in ours.filter(|class| cluster_class::is_outdated(&class.data["spec"])) {
+        let finding = Level::Note.says("it names kubeadm's templates by v1beta1, which Cluster API v1.16 is to drop");
+        let command = format!("byohctl clusterclass upgrade {} -n {}", class.name(), class.ns());
+        report("ClusterClass", class.ns(), class.name(), finding.next(command));
     }
 
     let Ok(installers) = session::list(&session.api_in::<K8sInstallerConfigTemplate>(scope), all()).await else {

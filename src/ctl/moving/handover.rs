@@ -194,7 +194,8 @@ impl<'a> Route<'a> {
         for (index, hosts) in hosts.chunks(HOSTS_PER_BINDING).enumerate() {
             metadata.name = Some(format!("{name}-{index}"));
             let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name});
-            let subjects: Vec<_> = hosts.iter().filter_map(|host| HostUser::of(host)).flat_map(|user| user.subjects(kind)).collect();
+            let subjects: Vec<_> =
+                hosts.iter().filter_map(|host| HostUser::of(host)).flat_map(|user| user.subjects(kind)).collect();
             let binding = json!({"metadata": metadata, "roleRef": role, "subjects": subjects});
             self.create::<RoleBinding>(namespace, binding).await?;
         }

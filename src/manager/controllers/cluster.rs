@@ -112,7 +112,13 @@ fn readiness(byo_cluster: &ByoCluster, cluster: &Cluster) -> ConditionUpdate {
         (None, None) => {}
         _ => return ConditionUpdate::mark_true(Reason::Provisioned),
     }
-    let message = "Set spec.controlPlaneEndpoint.host to the control plane's virtual IP, load balancer or only host";
+    let message = match cluster.spec.control_plane_ref.kind.as_str() {
+        "KamajiControlPlane" => {
+            "Waiting for Kamaji to set spec.controlPlaneEndpoint. If it does not, see the conditions of the \
+             KamajiControlPlane: its provider needs kamaji-rbac.yaml, and ByoCluster in --dynamic-infrastructure-clusters"
+        }
+        _ => "Set spec.controlPlaneEndpoint.host to the control plane's virtual IP, load balancer or only host",
+    };
     ConditionUpdate::mark_false(Reason::EndpointMissing, message)
 }
 

@@ -1,7 +1,7 @@
 //! `byohctl`, against real management clusters.
 
 mod approve;
-mod doctor;
+pub mod doctor;
 mod drain;
 mod list;
 mod release;

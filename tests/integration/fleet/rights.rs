@@ -1,13 +1,13 @@
 //! Who may ask for operations, queries and rolling jobs.
 
 use anyhow::{Result, ensure};
-use byoh_lab::{client, eventually};
+use byoh_lab::{Management, client, eventually};
 use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::{Value, from_value, json};
 
 use crate::support::{OURS, SKIP, Site};
 
-tests![neither_an_editor_nor_a_host_can_ask_a_host_for_anything];
+tests_for_both_credentials![neither_an_editor_nor_a_host_can_ask_a_host_for_anything];
 
 const LOCK: &str = "byoh.infrastructure.cluster.x-k8s.io/maintenance";
 
@@ -28,8 +28,8 @@ fn requests() -> Vec<Value> {
     requests
 }
 
-async fn neither_an_editor_nor_a_host_can_ask_a_host_for_anything() -> Result<()> {
-    let site = Site::empty(crate::shared().await?, "rights").await?;
+async fn neither_an_editor_nor_a_host_can_ask_a_host_for_anything(management: &Management) -> Result<()> {
+    let site = Site::empty(management, "rights").await?;
     let (host, params) = (site.host(&[SKIP]).await?, PatchParams::default());
     site.apply("ByoHost", "other", json!({})).await?;
     let spec = json!({"action": "Reboot", "hosts": ["other"]});

@@ -36,6 +36,10 @@ async fn install_upgrade_move_and_uninstall() -> Result<()> {
     // From such a Machine, Cluster API learns after each move that the control plane is up.
     site.patch("Machine", "first", json!({"metadata": {"labels": {"cluster.x-k8s.io/control-plane": ""}}})).await?;
 
+    // As for someone whose clusterctl does not know where this provider comes from.
+    let plan = management.clusterctl_without_our_entry(&["upgrade", "plan"])?.ok().await?;
+    assert!(plan.contains("bootstrap-kubeadm") && !plan.contains("byoh"), "{plan}");
+
     let manager = an_upgrade_changes_the_crds_and_keeps_the_certificate(&site, &chart).await?;
     moves_go_both_ways(&site, other, &node).await?;
 
@@ -46,7 +50,7 @@ async fn install_upgrade_move_and_uninstall() -> Result<()> {
     let left = management.kubectl(&["get", kinds, "-A", "-oname", "-l=app.kubernetes.io/name=byoh"]).ok().await?;
     assert_eq!(
         Vec::from_iter(left.lines().map(|line| line.starts_with("customresourcedefinition"))),
-        [true; 8],
+        [true; 9],
         "{left}"
     );
     assert_eq!(site.get("ByoHost", &node.name).await?["spec"], before["spec"]);
@@ -70,6 +74,7 @@ async fn an_upgrade_changes_the_crds_and_keeps_the_certificate(site: &Site<'_>, 
     assert!(management.kubectl(HOSTS_CRD).ok().await?.contains(OLD_COLUMN));
 
     let values = json!({
+        "clusterctl": {"inventory": true},
         "podDisruptionBudget": {"enabled": true},
         "manager": {"hostOfflineAfter": "15s", "releaseTimeout": "1m", "verbosity": 4, "allowCrossNamespaceHosts": true},
     });

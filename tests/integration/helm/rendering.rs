@@ -8,7 +8,12 @@ use serde_json::{Value, json};
 
 use crate::support::text;
 
-tests![the_chart_installs_what_clusterctl_does, each_value_reaches_its_place, the_schema_refuses_mistakes];
+tests![
+    the_chart_has_current_copies_and_no_links,
+    the_chart_installs_what_clusterctl_does,
+    each_value_reaches_its_place,
+    the_schema_refuses_mistakes
+];
 
 const DEPLOYMENT: &str = "Deployment byoh-controller-manager";
 
@@ -40,6 +45,15 @@ fn unmarked(mut object: Value) -> Value {
         container.entry("imagePullPolicy").or_insert("IfNotPresent".into());
     }
     object
+}
+
+/// Flux drops symbolic links from a Git checkout.
+async fn the_chart_has_current_copies_and_no_links() -> Result<()> {
+    let script = "find charts -type l; for directory in crds config/monitoring config/rbac config/webhook; do \
+                  diff -r -x kustomization.yaml $directory charts/byoh/manifests/${directory##*/}; done";
+    let output = std::process::Command::new("sh").args(["-c", script]).current_dir(checkout("")).output()?;
+    assert_eq!(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()), "", "run `make chart`");
+    Ok(())
 }
 
 async fn the_chart_installs_what_clusterctl_does() -> Result<()> {

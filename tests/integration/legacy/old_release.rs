@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::go_agent::GROUP;
 use crate::support::text;
 
-pub const VERSION: &str = concat!("v", env!("CARGO_PKG_VERSION"));
+pub const VERSION: &str = byoh_lab::V1BETA1_VERSION;
 const COMPONENTS: &str = "infrastructure-components.yaml";
 const RBAC: &str = "rbac.authorization.k8s.io";
 

@@ -5,13 +5,14 @@ mod e2e;
 mod go_agents;
 mod handover;
 mod interrupted;
+mod managed;
 mod partial;
 mod restore;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, ensure};
-use byoh_lab::{BOOTSTRAP_KUBECONFIG, Run, apply, eventually};
+use byoh_lab::{BOOTSTRAP_KUBECONFIG, Management, Run, apply, eventually};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use libtest_mimic::Trial;
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<Trial> {
         go_agents::tests,
         handover::tests,
         interrupted::tests,
+        managed::tests,
         partial::tests,
         restore::tests,
     ];
@@ -43,7 +45,10 @@ struct Pair {
 
 impl Pair {
     async fn new(prefix: &str) -> Result<Self> {
-        let (first, management) = futures::try_join!(crate::shared(), crate::second())?;
+        Self::between(futures::try_join!(crate::shared(), crate::second())?, prefix).await
+    }
+
+    async fn between((first, management): (&'static Management, &'static Management), prefix: &str) -> Result<Self> {
         let source = Site::empty(first, prefix).await?;
         let namespace = source.namespace.clone();
         let object = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}});

@@ -22,7 +22,7 @@ tests![
 async fn check_against_the_default(site: &Site<'_>, variables: &[(&str, &str)]) -> Result<()> {
     let default: Vec<Value> = serde_saphyr::from_multiple(&generate(site, "", variables).ok().await?)?;
     let default = default.iter().find(|object| object["kind"] == "KubeadmControlPlane").context("no control plane")?;
-    let query = ["get", "kubeadmcontrolplanes.v1beta1.controlplane.cluster.x-k8s.io", "-ojson", "-n", &site.namespace];
+    let query = ["get", "kubeadmcontrolplanes", "-ojson", "-n", &site.namespace];
     let ours: Value = serde_json::from_str(&site.management.kubectl(&query).ok().await?)?;
     for field in ["files", "preKubeadmCommands", "joinConfiguration/nodeRegistration/ignorePreflightErrors"] {
         let pointer = format!("/spec/kubeadmConfigSpec/{field}");
@@ -35,19 +35,19 @@ async fn a_changed_variable_rotates_the_template_and_the_host() -> Result<()> {
     let (site, endpoint) = (Site::empty(crate::shared().await?, "class").await?, new_endpoint()?.to_string());
     let mut variables = [
         ("WORKER_HOST_SELECTOR", "rack=1"),
-        ("HOST_SELECTOR", "site=no"),
+        ("HOST_SELECTOR", "site=no,row=1"),
         ("CONTROL_PLANE_ENDPOINT_IP", &endpoint),
         ("INSTALLER_MIRROR", "/srv/files #2"),
         ("IMAGE_REPOSITORY", "registry.invalid/k8s"),
     ];
     create(&site, "topology", &variables).await?;
-    let first = provision(&site, CONTROL_PLANE, &[("site", "no")]).await?;
+    let first = provision(&site, CONTROL_PLANE, &[("site", "no"), ("row", "1")]).await?;
     check_kube_vip(&first, &endpoint).await?;
     check_against_the_default(&site, &variables).await?;
     assert_eq!(kubeadm_config(&first, "ClusterConfiguration").await?["imageRepository"], "registry.invalid/k8s");
 
     play_workload_cluster(&site).await?;
-    let old = provision(&site, WORKER, &[("site", "no"), ("rack", "1")]).await?;
+    let old = provision(&site, WORKER, &[("site", "no"), ("row", "1"), ("rack", "1")]).await?;
     check_timeouts(&site, CONTROL_PLANE, "10m0s").await?;
     check_timeouts(&site, WORKER, "10m0s").await?;
     let before = only(&site, "ByoMachine", WORKER).await?;
@@ -57,7 +57,7 @@ async fn a_changed_variable_rotates_the_template_and_the_host() -> Result<()> {
     let plan = String::from_utf8(BASE64_STANDARD.decode(text(&plan["data"]["plan"]))?)?;
     assert!(plan.contains("/srv/files #2"), "{plan}");
 
-    let new = site.host(&[SKIP, "--label=site=no,rack=2"]).await?;
+    let new = site.host(&[SKIP, "--label=site=no,row=1,rack=2"]).await?;
     variables[0].1 = "rack=2";
     create(&site, "topology", &variables).await?;
     site.until_phase(&new.name, "Provisioned").await?;

@@ -16,6 +16,7 @@ tests![
     a_single_node_takes_pods,
     an_air_gap_names_only_its_own_servers,
     a_malformed_selector_is_refused,
+    a_timeout_becomes_seconds_or_is_refused,
     init_and_join_settings_agree_in_every_flavor,
     unset_variables_pass_a_server_side_apply,
 ];
@@ -25,7 +26,7 @@ async fn the_default_has_kube_vip_and_keeps_to_its_pools() -> Result<()> {
     let variables = [
         ("CONTROL_PLANE_ENDPOINT_IP", endpoint.as_str()),
         ("HOST_SELECTOR", "example.org/rack=007"),
-        ("WORKER_HOST_SELECTOR", "gpu=true"),
+        ("WORKER_HOST_SELECTOR", "gpu=true,ssd="),
         ("NODE_DRAIN_TIMEOUT", "3m"),
     ];
     create(&site, "", &variables).await?;
@@ -37,7 +38,7 @@ async fn the_default_has_kube_vip_and_keeps_to_its_pools() -> Result<()> {
     );
 
     play_workload_cluster(&site).await?;
-    let worker = provision(&site, WORKER, &[("example.org/rack", "007"), ("gpu", "true")]).await?;
+    let worker = provision(&site, WORKER, &[("example.org/rack", "007"), ("gpu", "true"), ("ssd", "")]).await?;
     let join = kubeadm_config(&worker, "JoinConfiguration").await?;
     assert_eq!(join["discovery"]["bootstrapToken"]["apiServerEndpoint"], format!("{endpoint}:6443"));
     assert_eq!((first.ran("init"), worker.ran("join"), worker.exists(KUBE_VIP).await?), (1, 1, false));
@@ -146,11 +147,32 @@ async fn unset_variables_pass_a_server_side_apply() -> Result<()> {
         .map(drop)
 }
 
+async fn a_timeout_becomes_seconds_or_is_refused() -> Result<()> {
+    let site = Site::empty(crate::shared().await?, "timeouts").await?;
+    for (timeout, seconds) in [
+        ("", Some(600)),
+        ("0s", Some(0)),
+        ("75s", Some(75)),
+        ("47m", Some(2820)),
+        ("1h30m", Some(5400)),
+        ("1m7s", None),
+    ] {
+        let variables = [("CONTROL_PLANE_ENDPOINT_IP", "192.0.2.1"), ("NODE_DRAIN_TIMEOUT", timeout)];
+        let manifests = generate(&site, "single-node", &variables).ok().await?;
+        let field = "-o=jsonpath={..nodeDrainTimeoutSeconds}";
+        let applied = site.management.kubectl(&["create", "--dry-run=server", field, "-f=-"]).stdin(manifests).await?;
+        assert_eq!(applied.stdout.parse().ok(), seconds, "{timeout}: {applied:?}");
+        assert_eq!(applied.stderr.contains("nodeDrainTimeoutSeconds"), seconds.is_none(), "{applied:?}");
+        assert!(!applied.stderr.contains("deprecated"), "{applied:?}");
+    }
+    Ok(())
+}
+
 /// It must never be read as no selector, which every host would fit.
 async fn a_malformed_selector_is_refused() -> Result<()> {
     let site = Site::empty(crate::shared().await?, "malformed").await?;
     let endpoint = new_endpoint()?.to_string();
-    for selector in ["north", "site=north,rack=4", "site==north"] {
+    for selector in ["north", "site=north,rack", "site==north"] {
         let variables = [("CONTROL_PLANE_ENDPOINT_IP", endpoint.as_str()), ("HOST_SELECTOR", selector)];
         let output = generate(&site, "single-node", &variables).await?;
         assert!(!output.status.success() && output.stderr.contains("failed to parse yaml"), "{selector}: {output:?}");

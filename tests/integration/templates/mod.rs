@@ -3,6 +3,9 @@
 mod class;
 mod e2e;
 mod flavors;
+mod from_v0_6_0;
+mod gitops;
+mod kamaji;
 mod source;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +16,9 @@ use serde_json::{Value, json};
 use crate::support::{Member, SKIP, Site, condition, text};
 
 pub fn tests() -> Vec<libtest_mimic::Trial> {
-    [class::tests(), e2e::tests(), flavors::tests(), source::tests()].into_iter().flatten().collect()
+    let modules =
+        [class::tests, e2e::tests, flavors::tests, from_v0_6_0::tests, gitops::tests, kamaji::tests, source::tests];
+    modules.iter().flat_map(|module| module()).collect()
 }
 
 /// YAML would read this cluster's name as a number, were it not quoted.

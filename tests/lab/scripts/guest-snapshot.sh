@@ -39,7 +39,7 @@ findmnt --raw --noheadings --output TARGET,FSTYPE | grep -Ev "^/run/(user|creden
 cat /sys/kernel/security/apparmor/profiles
 pgrep -l 'containerd|kube|etcd|pause|coredns' | cut -d' ' -f2- | sort | uniq -c || true
 
-left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,operations.json,identity.json,claims,running})
+left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,operations.json,bootstrap-logs,made-containerd-data,identity.json,claims,running})
 left+=(/proc /sys /dev /run /tmp /var/tmp /var/cache /var/lib/{docker,systemd,wtmpdb} /usr/share /usr/lib/modules/*)
 skip=()
 for path in "${left[@]}"; do skip+=(-path "$path" -prune -o); done

@@ -2,7 +2,7 @@
 # Runs on a real host: prints its files, units, swap, sysctls, pod cgroups and mounts, and packet filter tables, but for
 # what docs/concepts/installer.md says a release leaves.
 set -euo pipefail
-left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,operations.json})
+left=(/var/log /var/lib/containerd /var/lib/byoh/{bundles,journal.json,operations.json,bootstrap-logs,made-containerd-data})
 # The kernel's files, the lab's own, and those that go with a reboot.
 left+=(/proc /sys /dev /opt/lab /run /tmp /var/tmp)
 skip=()

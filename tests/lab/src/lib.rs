@@ -107,12 +107,14 @@ pub use host::{
     StandInHost,
 };
 pub use kubernetes::{api, apply, client};
-pub use management::{Controller, Credentials, Management, Options, Write};
+pub use management::{Controller, Credentials, HostedControlPlane, Management, Options, Write};
 pub use mirror::Mirror;
 pub use namespaces::{PROXY_VARIABLES, become_root, enter, logs, remove_lab};
 pub use network::{GATEWAY, http_get, new_endpoint, publish};
 pub use nix::sys::signal::Signal;
-pub use paths::{KUBERNETES, NEWEST_KUBERNETES, OLD_KUBERNETES, SYSTEM_PATH, binary, checkout, scratch, unique};
+pub use paths::{
+    KUBERNETES, NEWEST_KUBERNETES, OLD_KUBERNETES, SYSTEM_PATH, V1BETA1_VERSION, binary, checkout, scratch, unique,
+};
 pub use process::{Output, Run};
 pub use registry::REGISTRY;
 pub use story::Story;

@@ -16,6 +16,9 @@ pub const NEWEST_KUBERNETES: &str = "1.37.3";
 /// The oldest management cluster.
 pub(crate) const OLDEST_KUBERNETES: &str = "1.25.3";
 
+/// This build in the release series of contract v1beta1.
+pub const V1BETA1_VERSION: &str = "v0.6.700";
+
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A path in the checkout.
@@ -54,11 +57,11 @@ pub(crate) fn script(name: &str) -> PathBuf {
 }
 
 pub(crate) fn components() -> PathBuf {
-    checkout(concat!("dist/infrastructure-byoh/v", env!("CARGO_PKG_VERSION"), "/infrastructure-components.yaml"))
+    checkout("dist/infrastructure-byoh/latest/infrastructure-components.yaml")
 }
 
 pub(crate) fn check_tools() -> Result<()> {
-    for needed in [tool("images"), components()] {
+    for needed in [tool("images"), checkout("dist/infrastructure-byoh").join(V1BETA1_VERSION)] {
         ensure!(needed.exists(), "{} is missing; run `make tools dist` in the checkout", needed.display());
     }
     Ok(())

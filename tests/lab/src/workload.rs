@@ -210,10 +210,14 @@ fn adapt(object: &mut Value, mirror: &Mirror, kubernetes: &str, is_emulated: boo
         }
     }
     if object["kind"] == "KubeadmControlPlane" && is_emulated {
-        let cluster = &mut object["spec"]["kubeadmConfigSpec"]["clusterConfiguration"];
-        cluster["apiServer"]["timeoutForControlPlane"] = "20m".into();
+        let spec = &mut object["spec"]["kubeadmConfigSpec"];
+        for configuration in ["initConfiguration", "joinConfiguration"] {
+            spec[configuration]["timeouts"] = json!({"controlPlaneComponentHealthCheckSeconds": 1200});
+        }
         for component in ["controllerManager", "scheduler"] {
-            cluster[component]["extraArgs"]["leader-elect"] = "false".into();
+            let arguments = &mut spec["clusterConfiguration"][component]["extraArgs"];
+            let no_lease = json!({"name": "leader-elect", "value": "false"});
+            *arguments = kubernetes::each(arguments).cloned().chain([no_lease]).collect();
         }
     }
     Ok(())

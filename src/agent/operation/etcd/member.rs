@@ -53,8 +53,7 @@ pub fn connect(url: &str) -> anyhow::Result<kube::Client> {
     let cluster = json!({"server": url, "certificate-authority": path("ca.crt")});
     let user =
         json!({"client-certificate": path("healthcheck-client.crt"), "client-key": path("healthcheck-client.key")});
-    let mut config =
-        kubeconfig::config(&kubeconfig::parse(kubeconfig::render(&cluster, &user, None).as_bytes())?)?;
+    let mut config = kubeconfig::config(&kubeconfig::parse(kubeconfig::render(&cluster, &user, None).as_bytes())?)?;
     config.proxy_url = None;
     Ok(client::connect(config)?)
 }

@@ -68,7 +68,12 @@ impl TokenSecret {
     }
 
     /// The token, or `None` if someone has deleted its Secret.
-    pub async fn issue(&self, ctx: &Context, object: &BootstrapKubeconfig, expiry: Timestamp) -> Result<Option<String>> {
+    pub async fn issue(
+        &self,
+        ctx: &Context,
+        object: &BootstrapKubeconfig,
+        expiry: Timestamp,
+    ) -> Result<Option<String>> {
         let secret = match self.stored().await? {
             Some(secret) => secret,
             None if object.status.expires_at.is_some() => return Ok(None),

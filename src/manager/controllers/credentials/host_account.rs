@@ -18,7 +18,6 @@ use serde_json::json;
 use super::service_account;
 use crate::{
     api::{
-        Object,
         host::ByoHost,
         host_credentials::{HOSTS_NAMESPACE, IssuedToken},
         identity::{Application, HostUser},

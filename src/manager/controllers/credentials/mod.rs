@@ -67,11 +67,16 @@ pub fn subjects(settings: &Settings, user: String) -> Vec<Subject> {
 }
 
 /// Why this requester cannot have the kind of credential that it asks for.
-pub fn refusal(settings: &Settings, request: &CertificateSigningRequest, asked: HostCredentials) -> Option<&'static str> {
+pub fn refusal(
+    settings: &Settings,
+    request: &CertificateSigningRequest,
+    asked: HostCredentials,
+) -> Option<&'static str> {
     let username = request.spec.username.as_deref().unwrap_or_default();
     let is_account = [ENROLLMENT_NAMESPACE, HOSTS_NAMESPACE].iter().any(|it| account_in(it, username).is_some());
     match (settings.host_credentials, asked, is_account) {
-        (HostCredentials::Certificate, HostCredentials::ServiceAccount, _) | (HostCredentials::Certificate, _, true) => {
+        (HostCredentials::Certificate, HostCredentials::ServiceAccount, _)
+        | (HostCredentials::Certificate, _, true) => {
             Some("the manager runs with --host-credentials certificate; enroll again with a new bootstrap kubeconfig")
         }
         (HostCredentials::ServiceAccount, HostCredentials::Certificate, true) => {

@@ -10,9 +10,7 @@ use crate::{
     api::{
         Object,
         host::ByoHost,
-        identity::{
-            self, Approval, HostUser, KNOWN_HOSTS_GROUP, Subject, is_requested_by_group, request_condition,
-        },
+        identity::{self, Approval, HostUser, KNOWN_HOSTS_GROUP, Subject, is_requested_by_group, request_condition},
         names,
     },
     manager::{controllers::context::Settings, legacy},
@@ -42,8 +40,7 @@ pub fn decide(
     if request_condition(request, "Approved").is_some() {
         return Approval::RecordAndApprove;
     }
-    if !settings.allow_cross_namespace_hosts && identity::token_namespace(request) != Some(namespace)
-    {
+    if !settings.allow_cross_namespace_hosts && identity::token_namespace(request) != Some(namespace) {
         return Approval::Deny(format!(
             "this token does not enroll hosts in namespace {namespace}; make one with `byohctl token create -n \
              {namespace}`, or correct the agent's --namespace"
@@ -97,7 +94,10 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::{api::identity::{AGENT_GROUP, TOKEN_GROUP}, manager::controllers::views::PendingCsr};
+    use crate::{
+        api::identity::{AGENT_GROUP, TOKEN_GROUP},
+        manager::controllers::views::PendingCsr,
+    };
 
     #[test]
     fn what_the_old_manager_approved_needs_nothing_more() {
@@ -137,7 +137,8 @@ mod tests {
         let itself = from(&user.to_string(), &[AGENT_GROUP]);
         let neighbour = from(&HostUser { host: "node10".into(), ..user.clone() }.to_string(), &[AGENT_GROUP]);
         let account = |namespace: &str, name: &str| {
-            let (name, group) = (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));
+            let (name, group) =
+                (format!("system:serviceaccount:{namespace}:{name}"), format!("system:serviceaccounts:{namespace}"));
             from(&name, &[&group])
         };
         let (own_account, other_account) =

@@ -31,7 +31,9 @@ fn digest(user: &HostUser) -> String {
 impl EnrollmentToken {
     pub async fn of(ctx: &Context, request: &CertificateSigningRequest) -> Result<Self> {
         let username = request.spec.username.as_deref();
-        let Some((username, namespace)) = username.zip(identity::token_namespace(request)) else { return Ok(Self::None) };
+        let Some((username, namespace)) = username.zip(identity::token_namespace(request)) else {
+            return Ok(Self::None);
+        };
         let tokens = ctx
             .api::<BootstrapKubeconfig>(namespace)
             .list(&ListParams::default())
@@ -40,7 +42,9 @@ impl EnrollmentToken {
         let own = tokens.into_iter().find(|it| credentials::is_enrollment_token_of(it, username) && !it.is_deleting());
         // A ServiceAccount's token outlives its time while the manager is down.
         let asked = request.metadata.creation_timestamp.as_ref().map(|created| created.0);
-        Ok(own.filter(|token| asked <= Some(token.expiry())).map_or(Self::Revoked, |token| Self::Valid(Box::new(token))))
+        Ok(own
+            .filter(|token| asked <= Some(token.expiry()))
+            .map_or(Self::Revoked, |token| Self::Valid(Box::new(token))))
     }
 
     /// Whether this manager, of several with a `--watch-filter` each, is the one to enroll a new host for it.

@@ -133,7 +133,9 @@ async fn deny(
 ) -> Result<Action> {
     // An approval cannot be taken back, and the manager's RBAC only covers Kubernetes' signers and its own.
     let signer = &request.spec.signer_name;
-    if identity::is_undecided(request) && (signer.starts_with("kubernetes.io/") || HostCredentials::of_signer(signer).is_some()) {
+    if identity::is_undecided(request)
+        && (signer.starts_with("kubernetes.io/") || HostCredentials::of_signer(signer).is_some())
+    {
         return set_conditions(requests, request, &[("Denied", why)]).await;
     }
     tracing::warn!(request = request.name(), requester = request.spec.username, "enrolling no host: {why}");
@@ -171,12 +173,7 @@ async fn set_conditions(
             .patch_approval(request.name(), &patch_params(), &Patch::Merge(patch))
             .await
             .step("update the approval of CertificateSigningRequest", request.name())?;
-        tracing::info!(
-            request = request.name(),
-            requester = request.spec.username,
-            answer,
-            "{message}"
-        );
+        tracing::info!(request = request.name(), requester = request.spec.username, answer, "{message}");
     }
     Ok(Action::AwaitChange)
 }

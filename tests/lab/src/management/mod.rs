@@ -3,6 +3,7 @@
 mod audit;
 mod control_plane;
 mod controller;
+mod hosted;
 mod pki;
 mod services;
 
@@ -18,6 +19,7 @@ use serde_json::json;
 pub use self::audit::Write;
 use self::control_plane::ControlPlane;
 pub use self::controller::Controller;
+pub use self::hosted::HostedControlPlane;
 pub use self::pki::Credentials;
 use self::services::ServiceProxy;
 use crate::kubernetes::{api, apply, each};
@@ -162,6 +164,13 @@ impl Management {
         Ok(manager)
     }
 
+    /// [`Self::add_manager`] with another release's binary.
+    pub async fn add_manager_from(&self, program: PathBuf, args: &[&str]) -> Result<Controller> {
+        let manager = Controller::prepare(&self.cluster, "infrastructure-byoh", program).await?;
+        manager.start(args).await?;
+        Ok(manager)
+    }
+
     /// Kills the API server, and starts it again once `meanwhile` has ended.
     pub async fn restart_api_server(&self, meanwhile: impl Future<Output = ()>) -> Result<()> {
         self.cluster.restart_api_server(meanwhile).await
@@ -238,6 +247,15 @@ impl Management {
         self.clusterctl.run(args)
     }
 
+    /// With a configuration that names only Cluster API's own repositories.
+    pub fn clusterctl_without_our_entry(&self, args: &[&str]) -> Result<Run> {
+        let mut config = self.clusterctl.config.clone();
+        config["providers"] = json!(config["providers"].as_array().map(|providers| &providers[1..]));
+        let file = paths::scratch("clusterctl")?.join("clusterctl.yaml");
+        fs::write(&file, config.to_string())?;
+        Ok(self.clusterctl.run(args).args(["--config".as_ref(), file.as_os_str()]))
+    }
+
     pub fn helm(&self, args: &[&str]) -> Run {
         crate::helm(args).env("KUBECONFIG", self.kubeconfig())
     }
@@ -283,6 +301,7 @@ async fn prepare_manager(cluster: &ControlPlane, options: &Options) -> Result<Co
 /// clusterctl, with a home directory whose configuration names only local repositories.
 struct Clusterctl {
     program: PathBuf,
+    config: serde_json::Value,
     home: PathBuf,
     kubeconfig: PathBuf,
 }
@@ -300,7 +319,7 @@ impl Clusterctl {
         let directory = home.join(if cluster.is_oldest() { ".cluster-api" } else { ".config/cluster-api" });
         fs::create_dir_all(&directory)?;
         fs::write(directory.join("clusterctl.yaml"), config.to_string())?;
-        Ok(Self { program: tools.join("clusterctl"), home, kubeconfig: cluster.kubeconfig.clone() })
+        Ok(Self { program: tools.join("clusterctl"), config, home, kubeconfig: cluster.kubeconfig.clone() })
     }
 
     fn run(&self, args: &[&str]) -> Run {

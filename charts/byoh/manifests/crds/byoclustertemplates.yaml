@@ -1,0 +1,169 @@
+# Generated from src/api by `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta1: v1beta1
+    cluster.x-k8s.io/v1beta2: v1beta1
+  name: byoclustertemplates.infrastructure.cluster.x-k8s.io
+spec:
+  group: infrastructure.cluster.x-k8s.io
+  names:
+    categories:
+    - cluster-api
+    kind: ByoClusterTemplate
+    listKind: ByoClusterTemplateList
+    plural: byoclustertemplates
+    shortNames:
+    - byoct
+    singular: byoclustertemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A template from which a ClusterClass makes ByoClusters.
+        properties:
+          apiVersion:
+            description: The API group and version of this object.
+            type: string
+          kind:
+            description: The kind of this object.
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The template from which objects are made.
+            properties:
+              template:
+                description: What each object made from this template starts with.
+                properties:
+                  metadata:
+                    description: Labels and annotations for each object.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations for each object.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels for each object.
+                        type: object
+                    type: object
+                  spec:
+                    description: The spec of each object.
+                    properties:
+                      allowEndpointHostReplacement:
+                        description: >-
+                          Lets Cluster API replace the control-plane machine whose host has the endpoint
+                          as its own address. The cluster is unreachable from then on, until you move that
+                          address or name to another of its hosts.
+                        type: boolean
+                      allowNetworkOverlap:
+                        description: >-
+                          Lets the cluster take hosts whose own subnets overlap the pod or Service ranges
+                          in the Cluster's spec.clusterNetwork. Such a host can lose its network once the
+                          network plugin starts.
+                        type: boolean
+                      allowSharedEndpoint:
+                        description: >-
+                          Lets the cluster start although another has the same endpoint, as behind a load
+                          balancer that tells them apart. On one network, the new cluster would take the
+                          address from the other.
+                        type: boolean
+                      bundleLookupBaseRegistry:
+                        description: Copied to an annotation of each claimed host, for third-party installers.
+                        type: string
+                      controlPlaneEndpoint:
+                        description: "The endpoint of the control plane: a virtual IP, a load balancer, or the only control-plane host."
+                        properties:
+                          host:
+                            description: A host name or an IP address.
+                            type: string
+                          port:
+                            description: The port; 0 or none means 6443.
+                            format: int32
+                            maximum: 65535
+                            minimum: 0
+                            type: integer
+                        type: object
+                      controlPlaneFailureDomains:
+                        description: "Restricts the control plane to these failure domains: each of its Machines waits for a host in its own spec.failureDomain. By default the control plane is spread over all domains that have free hosts."
+                        items:
+                          pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                          type: string
+                        maxItems: 100
+                        type: array
+                      endpointOnHost:
+                        description: >-
+                          Says that the endpoint is the address of the only control-plane host. The first
+                          control-plane machine then takes no other host.
+                        type: boolean
+                      etcdSnapshots:
+                        description: >-
+                          Where and how often each control-plane host saves a snapshot of etcd. The
+                          agents keep to it by themselves, also while the management cluster is out of reach.
+                        properties:
+                          directory:
+                            description: >-
+                              A directory that exists on the hosts, such as a mounted share. By default the
+                              snapshots are in the agent's state directory, and are removed when the host is
+                              released.
+                            pattern: ^/
+                            type: string
+                          interval:
+                            description: >-
+                              The time between two snapshots, such as 6h. Without it, only `byohctl etcd
+                              snapshot` takes any.
+                            pattern: ^([0-9]{1,6}[smhd])+$
+                            type: string
+                          retention:
+                            description: How many of its scheduled snapshots each host keeps. By default 5.
+                            format: int32
+                            maximum: 1000
+                            minimum: 1
+                            type: integer
+                        type: object
+                      failureDomainLabel:
+                        description: >-
+                          The label of a host that names its failure domain. By default
+                          topology.kubernetes.io/zone.
+                        pattern: >-
+                          ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                        type: string
+                      installerMirror:
+                        description: >-
+                          The default for spec.mirror in this cluster's K8sInstallerConfigs that set
+                          neither mirror nor bundleRepo. A ClusterClass can patch this field, but not those.
+                        type: string
+                      replacementNoticeSeconds:
+                        description: "Under InPlace: for how long the replacement of a machine is announced, when a change cannot be made in place. By default 600."
+                        format: int32
+                        minimum: 0
+                        type: integer
+                      upgradeStrategy:
+                        description: >-
+                          Replace, the default, wipes each host in an upgrade and joins a new node.
+                          InPlace upgrades the nodes where they are, and needs no spare host; run `byohctl
+                          in-place enable` first.
+                        enum:
+                        - Replace
+                        - InPlace
+                        type: string
+                    type: object
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources: {}
