@@ -21,3 +21,27 @@ subjects:
   - kind: ServiceAccount
     name: capi-kamaji-controller-manager
     namespace: kamaji-system
+---
+# From Cluster API v1.14 on, kubeadm's bootstrap provider reads the control plane's version before it lets a worker join.
+# It ships that right only for KubeadmControlPlanes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: byoh-kamaji-bootstrap
+rules:
+  - apiGroups: [controlplane.cluster.x-k8s.io]
+    resources: [kamajicontrolplanes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: byoh-kamaji-bootstrap
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: byoh-kamaji-bootstrap
+subjects:
+  - kind: ServiceAccount
+    name: capi-kubeadm-bootstrap-manager
+    namespace: capi-kubeadm-bootstrap-system

@@ -53,8 +53,16 @@ pub fn connect(mut config: Config) -> kube::Result<Client> {
     config.connect_timeout = Some(TIME_TO_CONNECT);
     config.read_timeout = Some(SILENCE);
     config.default_retry = false;
-    let deadline = MapFutureLayer::new(|response| async move {
-        tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late()))
+    // A server that speaks TLS may reset such a connection before its own explanation is read.
+    let is_plain = config.cluster_url.scheme_str() == Some("http");
+    let explained = move |error: BoxError| match causes(&*error).last().filter(|_| is_plain) {
+        Some(cause) => format!("{cause}; {}", error::USE_HTTPS).into(),
+        None => error,
+    };
+    let deadline = MapFutureLayer::new(move |response| async move {
+        let answer: Result<_, BoxError> =
+            tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late()));
+        answer.map_err(explained)
     });
     Ok(ClientBuilder::try_from(config)?.with_layer(&deadline).build())
 }

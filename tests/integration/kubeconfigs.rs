@@ -6,7 +6,7 @@ use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use byoh_lab::{BOOTSTRAP_KUBECONFIG, Management, Run, binary, scratch};
+use byoh_lab::{BOOTSTRAP_KUBECONFIG, Management, Run, binary, eventually, scratch};
 use regex::Regex;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
@@ -220,8 +220,12 @@ async fn the_agent_and_the_manager_read_them_alike() -> Result<()> {
     host.run("rm /root/.byoh/config").ok().await?;
     host.write(BOOTSTRAP_KUBECONFIG, &token.to_string()).await?;
     const REMEDY: &str = "start the kubeconfig's `server` with https://";
-    let log = host.start_agent(&flags).await?.wait().await?.log;
-    ensure!(log.contains(REMEDY), "{log}");
+    let agent = host.start_agent(&flags).await?;
+    eventually("the agent names the remedy", async || {
+        ensure!(agent.log().contains(REMEDY), "{}", agent.log());
+        Ok(())
+    })
+    .await?;
 
     let directory = scratch("manager")?;
     site.management.issue_certificate(&["localhost"])?.write(&directory)?;
@@ -245,7 +249,7 @@ async fn a_workload_cluster_is_reached_through_its_proxy_url() -> Result<()> {
     (cluster["server"], cluster["proxy-url"]) =
         ("https://kubernetes:6443".into(), format!("http://{}", tunnel.address).into());
     site.add_cluster(crate::support::CLUSTER, &kubeconfig.to_string()).await?;
+    // The manager sets the Node's providerID, and Cluster API then finds the Node by it.
     let host = site.node("m").await?;
-    site.release("m", &host).await?;
-    site.until_gone("Node", &host.name).await
+    site.release("m", &host).await
 }

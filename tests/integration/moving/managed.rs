@@ -10,7 +10,7 @@ tests![a_cluster_moves_to_a_managed_cluster_and_back_with_no_login];
 
 async fn a_cluster_moves_to_a_managed_cluster_and_back_with_no_login() -> Result<()> {
     let pair = Pair::between(futures::try_join!(crate::shared(), crate::managed())?, "managed").await?;
-    let (node, away) = futures::try_join!(pair.cluster("a"), pair.source.host(&[SKIP]))?;
+    let (node, away) = (pair.cluster("a").await?, pair.source.host(&[SKIP]).await?);
     pair.byohctl(&["move", "--clusters=a", "--free-hosts"]).ok().await?;
     until_settled(&pair.target, "a").await?;
     until_agent(&pair.target, &node, "Provisioned").await?;

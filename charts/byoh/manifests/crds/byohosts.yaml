@@ -597,7 +597,7 @@ spec:
                     - stage
                     type: object
                   declaredFeatures:
-                    description: "What the agent can do that v0.6.0's could not: ConfirmOldNode, Queries, ResetCommands, SkipInstallation."
+                    description: "What the agent can do that v0.6.0's could not: ConfirmOldNode, Queries, ResetCommands, ServiceAccountTokens, SkipInstallation."
                     items:
                       type: string
                     maxItems: 64
@@ -797,6 +797,9 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                  tokenSecret:
+                    description: "With --host-credentials service-account: the Secret of the token that the agent uses. The manager deletes the one before it."
+                    type: string
                 type: object
                 x-kubernetes-map-type: atomic
               agentVersion:
