@@ -12,8 +12,8 @@ new_work_directory
 
 cp "dist/infrastructure-byoh/v$version"/*.yaml "$release"
 sed "s/@VERSION@/$version/" packaging/ansible/enroll-hosts.yaml >"$release/enroll-hosts.yaml"
-tar -czf "$release/infrastructure-byoh_v$version.tar.gz" --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 \
-    -C dist infrastructure-byoh
+(cd dist && tar -czf "$release/infrastructure-byoh_v$version.tar.gz" --sort=name --mtime="@$SOURCE_DATE_EPOCH" \
+    --owner=0 --group=0 "infrastructure-byoh/v$version" infrastructure-byoh/v0.6.???)
 cp -r charts/byoh "$work/chart"
 sed -i "s|^  repository: .*|  repository: ${image%:*}|" "$work/chart/values.yaml"
 [[ ${image##*:} == "v$version" ]] || sed -i "s|^  tag: .*|  tag: \"${image##*:}\"|" "$work/chart/values.yaml"

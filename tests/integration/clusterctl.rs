@@ -12,7 +12,7 @@ use crate::support::{CLUSTER, Member, Site};
 tests![the_namespace_admits_the_manager_and_no_privileged_pod, release_check_init_upgrade_delete_and_init_again];
 
 const VERSION: &str = concat!("v", env!("CARGO_PKG_VERSION"));
-const EARLIER: &str = "v0.5.99";
+const EARLIER: &str = concat!("v", env!("CARGO_PKG_VERSION"), "-rc.1");
 const COMPONENTS: &str = "infrastructure-components.yaml";
 /// How the ByoHost CRD of the earlier release that tests make up differs from today's.
 pub const OLD_COLUMN: &str = "name: Stage";
@@ -77,7 +77,7 @@ async fn release_check_init_upgrade_delete_and_init_again() -> Result<()> {
 
     publish(&repository, VERSION, |text| text)?;
     let plan = management.clusterctl(&["upgrade", "plan"]).ok().await?;
-    assert!(plan.lines().any(|line| line.contains(EARLIER) && line.contains(VERSION)), "{plan}");
+    assert!(plan.lines().any(|line| line.contains(EARLIER) && line.trim_end().ends_with(VERSION)), "{plan}");
     let upgrade = management.clusterctl(&["upgrade", "apply", &format!("--infrastructure=byoh:{VERSION}")]);
     upgrade.args(["--wait-providers=false"]).env("BYOH_IMAGE", "registry.invalid/byoh:new").ok().await?;
     let image = ["get", "deployment", "byoh-controller-manager", "-n=providers", "-o=jsonpath={..image}"];

@@ -52,8 +52,11 @@ impl EnrollmentToken {
         let group = ctx.settings.watch_filter.0.as_deref().map(identity::token_filter_group);
         match self {
             Self::Valid(token) if ctx.manages(&**token) => true,
-            Self::Revoked => true,
-            Self::Valid(_) | Self::None => group.is_none_or(|group| identity::is_requested_by_group(request, &group)),
+            // A ServiceAccount has no group that tells, and any manager can deny it.
+            Self::Revoked if !identity::is_requested_by_group(request, identity::TOKEN_GROUP) => true,
+            Self::Valid(_) | Self::Revoked | Self::None => {
+                group.is_none_or(|group| identity::is_requested_by_group(request, &group))
+            }
         }
     }
 
