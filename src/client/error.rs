@@ -4,9 +4,6 @@ use std::error::Error;
 
 use crate::api::text::printable;
 
-pub const USE_HTTPS: &str =
-    "the request was plain HTTP. For an API server, start the kubeconfig's `server` with https://";
-
 pub trait Diagnose {
     /// The HTTP status, if the server answered.
     fn code(&self) -> Option<u16>;
@@ -51,7 +48,6 @@ pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a 
 /// The server's own words, or the root cause when there was no answer.
 pub fn describe(error: &kube::Error) -> String {
     match error {
-        kube::Error::Api(status) if status.message.contains("HTTP request to an HTTPS server") => USE_HTTPS.into(),
         kube::Error::Api(status) => printable(&status.message),
         // The parser's message could quote a Secret.
         kube::Error::SerdeError(_) => "the server's answer could not be decoded".into(),

@@ -7,6 +7,7 @@ pub mod kubeconfig;
 mod lean;
 mod multiplexed;
 mod patch;
+mod plain_http;
 pub mod proxy;
 mod watch;
 
@@ -53,16 +54,11 @@ pub fn connect(mut config: Config) -> kube::Result<Client> {
     config.connect_timeout = Some(TIME_TO_CONNECT);
     config.read_timeout = Some(SILENCE);
     config.default_retry = false;
-    // A server that speaks TLS may reset such a connection before its own explanation is read.
-    let is_plain = config.cluster_url.scheme_str() == Some("http");
-    let explained = move |error: BoxError| match causes(&*error).last().filter(|_| is_plain) {
-        Some(cause) => format!("{cause}; {}", error::USE_HTTPS).into(),
-        None => error,
-    };
+    let is_plain = plain_http::is_plain(&config);
     let deadline = MapFutureLayer::new(move |response| async move {
         let answer: Result<_, BoxError> =
             tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late()));
-        answer.map_err(explained)
+        if is_plain { plain_http::explain(answer) } else { answer }
     });
     Ok(ClientBuilder::try_from(config)?.with_layer(&deadline).build())
 }

@@ -12,9 +12,9 @@ use kube::{
     client::{Body, ConfigExt},
 };
 use parking_lot::Mutex;
-use tower::{BoxError, ServiceBuilder};
+use tower::ServiceBuilder;
 
-use super::{DEADLINE, connector::connector, late};
+use super::{DEADLINE, connector::connector, late, plain_http};
 
 /// Longer than the usual time between heartbeats, so a healthy connection carries no pings.
 const PING_AFTER: Duration = Duration::from_secs(45);
@@ -40,6 +40,7 @@ pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
 
     let pool = Arc::new(Mutex::new(new_pool()));
     let runtime = tokio::runtime::Handle::current();
+    let is_plain = plain_http::is_plain(&config);
     let send = move |request| {
         let (response, pool, new_pool) = (pool.lock().request(request), pool.clone(), new_pool.clone());
         // A connection belongs to the runtime that opens it, and the caller's may be blocked by a disk later.
@@ -49,7 +50,8 @@ pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
                 *pool.lock() = new_pool();
                 return Err(late());
             };
-            response.map_err(BoxError::from)
+            let answer = response.map_err(Into::into);
+            if is_plain { plain_http::explain(answer) } else { answer }
         });
         async move { sent.await? }
     };
