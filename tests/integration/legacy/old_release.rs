@@ -61,6 +61,7 @@ fn old_components(ours: &str, crds: Crds) -> Result<String> {
     for document in ours.split("\n---\n") {
         let mut object: Value = serde_saphyr::from_str(document)?;
         match text(&object["kind"]) {
+            "CustomResourceDefinition" if object["spec"]["names"]["kind"] == "ByoMaintenance" => continue,
             "CustomResourceDefinition" => object = old_crd(object, crds)?,
             "ValidatingWebhookConfiguration" => continue,
             "ClusterRole" | "ClusterRoleBinding" if object["metadata"]["name"] == "byoh-system-enrolment" => continue,

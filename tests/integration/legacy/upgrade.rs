@@ -1,5 +1,7 @@
 //! From an installation of v0.5.0, with a host in each state that it could leave, to ours and back.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use byoh_lab::{Controller, Management, Options, checkout, eventually, package_chart};
 use futures::future::try_join_all;
@@ -51,8 +53,9 @@ impl Installation {
         Ok(site)
     }
 
-    async fn crd_uids(&self) -> Result<String> {
-        self.management.kubectl(&["get", "crds", "-o=jsonpath={..metadata.uid}"]).ok().await
+    async fn crd_uids(&self) -> Result<BTreeSet<String>> {
+        let uids = self.management.kubectl(&["get", "crds", "-o=jsonpath={..metadata.uid}"]).ok().await?;
+        Ok(uids.split_whitespace().map(String::from).collect())
     }
 
     async fn deployment(&self) -> Result<Value> {
@@ -77,7 +80,7 @@ impl Installation {
                 install.args([chart]).ok().await?;
             }
         }
-        assert_eq!(self.crd_uids().await?, crds);
+        assert!(self.crd_uids().await?.is_superset(&crds), "a CRD was deleted, and its objects with it");
         let containers = &self.deployment().await?["containers"];
         assert!(containers[1].is_null() && containers[0]["command"].is_null(), "{containers}");
         // No controller drops the old manager from its Service.
