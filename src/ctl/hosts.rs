@@ -1,5 +1,7 @@
 //! Finding the hosts that a command names, cordoning them, and reporting on them.
 
+use std::pin::pin;
+
 use anyhow::{Context, Result, bail};
 use futures::{Stream, StreamExt};
 use kube::{
@@ -51,6 +53,16 @@ impl Found {
 
 pub fn api(session: &Session, scope: Option<&str>) -> Api<DynamicObject> {
     session.dynamic_api(scope, &ApiResource::erase::<ByoHost>(&()))
+}
+
+/// Visits the hosts one by one, and keeps none.
+pub async fn for_each(session: &Session, params: ListParams, mut visit: impl FnMut(Found) -> Result<()>) -> Result<()> {
+    let api = api(session, session.scope());
+    let mut pages = pin!(session::pages(&api, params));
+    while let Some(page) = pages.next().await {
+        page.to("list hosts")?.into_iter().filter_map(Found::or_warn).try_for_each(&mut visit)?;
+    }
+    Ok(())
 }
 
 pub async fn list(session: &Session, params: ListParams) -> Result<Vec<Found>> {

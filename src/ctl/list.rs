@@ -15,7 +15,7 @@ use super::{
     approve,
     args::{Format, Hosts, ListArgs},
     hosts::{self, Found},
-    output::{self, Columns, age, remark},
+    output::{self, Columns, List, age, remark},
     session::Session,
     wait,
 };
@@ -46,22 +46,30 @@ const HEADINGS: [&str; 14] = [
 const WIDE_HEADINGS: [&str; 7] = ["AGENT", "KUBERNETES", "ARCH", "KERNEL", "UPTIME", "REBOOT", "MODEL"];
 
 pub async fn run(session: &Session, args: &ListArgs) -> Result<()> {
-    let (selector, watch) = (args.selector.as_deref().unwrap_or_default(), args.watch);
-    let found = match args.names.is_empty() {
-        true => hosts::list(session, ListParams::default().labels(selector)).await?,
-        false => hosts::find(session, &Hosts { names: args.names.clone(), selector: None }).await?,
+    let selector = args.selector.as_deref().unwrap_or_default();
+    let mut printer = Printer::new(session, args);
+    let (mut count, mut to_follow) = (0, Vec::new());
+    let mut visit = |found: Found| {
+        printer.push(&found)?;
+        count += 1;
+        to_follow.extend(args.watch.then_some(found));
+        Ok(())
     };
-    let mut printer = Printer { session, args, columns: Columns::default(), headed: false };
-    if matches!(session.format, Format::Json | Format::Yaml) && !watch {
-        session.print_objects(&found.iter().map(|found| &found.whole).collect::<Vec<_>>(), args.names.len() == 1)?;
-    } else if found.is_empty() {
+    if args.names.is_empty() {
+        hosts::for_each(session, ListParams::default().labels(selector), visit).await?;
+    } else {
+        let named = hosts::find(session, &Hosts { names: args.names.clone(), selector: None }).await?;
+        named.into_iter().try_for_each(&mut visit)?;
+    }
+    if count == 0 && printer.list.is_none() {
         let matching = if selector.is_empty() { String::new() } else { format!(" that match {selector}") };
         remark(format!("There are no hosts {}{matching}.", session.place()));
-    } else if !printer.print(&found)? {
+    }
+    if !printer.flush()? {
         return Ok(());
     }
     approve::remark_on_waiting(session, |_| true).await;
-    if watch { follow(printer, selector, found).await } else { Ok(()) }
+    if args.watch { follow(printer, selector, to_follow).await } else { Ok(()) }
 }
 
 async fn follow(mut printer: Printer<'_>, selector: &str, listed: Vec<Found>) -> Result<()> {
@@ -90,7 +98,8 @@ async fn follow(mut printer: Printer<'_>, selector: &str, listed: Vec<Found>) ->
         changed.retain(|found| {
             printer.args.names.is_empty() || printer.args.names.iter().any(|it| it == found.host.name())
         });
-        if !changed.is_empty() && !printer.print(&changed)? {
+        changed.iter().try_for_each(|found| printer.push(found))?;
+        if !printer.flush()? {
             break;
         }
     }
@@ -106,11 +115,22 @@ fn gone(mut found: Found) -> Found {
 struct Printer<'a> {
     session: &'a Session,
     args: &'a ListArgs,
+    /// For JSON and YAML, unless each host is a document of its own.
+    list: Option<List>,
+    /// They wait for the last one, which may widen a column.
+    rows: Vec<Vec<String>>,
     columns: Columns,
     headed: bool,
+    stdout_is_open: bool,
 }
 
-impl Printer<'_> {
+impl<'a> Printer<'a> {
+    fn new(session: &'a Session, args: &'a ListArgs) -> Self {
+        let is_list = matches!(session.format, Format::Json | Format::Yaml) && !args.watch && args.names.len() != 1;
+        let list = is_list.then(|| List::new(session.format));
+        Self { session, args, list, rows: Vec::new(), columns: Columns::default(), headed: false, stdout_is_open: true }
+    }
+
     fn shows_change(&self, before: &Found, after: &Found) -> bool {
         let now = Timestamp::now();
         match self.session.format {
@@ -136,27 +156,37 @@ impl Printer<'_> {
         cells
     }
 
-    /// Returns false once standard output is closed.
-    fn print(&mut self, hosts: &[Found]) -> Result<bool> {
-        let format = self.session.format;
-        if matches!(format, Format::Table | Format::Wide) {
-            let (headings, now) = ((!std::mem::replace(&mut self.headed, true)).then_some(None), Timestamp::now());
-            let rows: Vec<_> =
-                headings.into_iter().chain(hosts.iter().map(Some)).map(|it| self.cells(it, now)).collect();
-            return output::offer(&self.columns.render(rows));
-        } else if format == Format::Name {
-            return output::offer(
-                &Vec::from_iter(hosts.iter().map(|found| output::kind_and_name(&found.host))).join("\n"),
-            );
-        }
-        let separator = if format == Format::Yaml { "---\n" } else { "" };
-        for found in hosts {
-            if !output::offer(&format!("{separator}{}", output::serialize(&self.session.shown(&found.whole), format)?))?
-            {
-                return Ok(false);
+    fn push(&mut self, found: &Found) -> Result<()> {
+        let text = match (self.session.format, &mut self.list) {
+            (Format::Table | Format::Wide, _) => {
+                self.rows.push(self.cells(Some(found), Timestamp::now()));
+                return Ok(());
             }
+            (Format::Name, _) => output::kind_and_name(&found.host),
+            (Format::Json | Format::Yaml, Some(list)) => list.push(&self.session.shown(&found.whole))?,
+            (format @ (Format::Json | Format::Yaml), None) => {
+                let separator = if format == Format::Yaml && self.args.watch { "---\n" } else { "" };
+                format!("{separator}{}", output::serialize(&self.session.shown(&found.whole), format)?)
+            }
+        };
+        self.offer(&text)
+    }
+
+    /// Prints the table, or the List's end. Returns false once standard output is closed.
+    fn flush(&mut self) -> Result<bool> {
+        if let Some(list) = self.list.take() {
+            self.offer(list.end())?;
+        } else if !self.rows.is_empty() {
+            let headings = (!std::mem::replace(&mut self.headed, true)).then(|| self.cells(None, Timestamp::now()));
+            let table = self.columns.render(headings.into_iter().chain(self.rows.drain(..)));
+            self.offer(&table)?;
         }
-        Ok(true)
+        Ok(self.stdout_is_open)
+    }
+
+    fn offer(&mut self, text: &str) -> Result<()> {
+        self.stdout_is_open = self.stdout_is_open && output::offer(text)?;
+        Ok(())
     }
 }
 

@@ -7,7 +7,6 @@ use comfy_table::{ColumnConstraint, Width, presets::NOTHING};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Serialize;
-use serde_json::json;
 
 use super::args::Format;
 use crate::api::{Object, text::printable};
@@ -64,10 +63,46 @@ pub fn serialize(value: &impl Serialize, format: Format) -> Result<String> {
 
 /// Prints objects as kubectl does: one that was asked for alone as it is, and all else in a List.
 pub fn print_objects(objects: &[impl Serialize], alone: bool, format: Format) -> Result<()> {
-    print(match objects {
-        [object] if alone => serialize(object, format)?,
-        _ => serialize(&json!({"apiVersion": "v1", "kind": "List", "items": objects}), format)?,
-    })
+    if let ([object], true) = (objects, alone) {
+        return print(serialize(object, format)?);
+    }
+    let mut list = List::new(format);
+    for object in objects {
+        print(list.push(object)?)?;
+    }
+    print(list.end())
+}
+
+/// The lines of a List in JSON or YAML, item by item, so that a long one need not be in memory.
+pub struct List {
+    format: Format,
+    has_items: bool,
+}
+
+impl List {
+    pub fn new(format: Format) -> Self {
+        Self { format, has_items: false }
+    }
+
+    /// In JSON an item's closing brace comes with the next lines, which know whether a comma follows it.
+    pub fn push(&mut self, object: &impl Serialize) -> Result<String> {
+        let (text, is_first) = (serialize(object, self.format)?, !std::mem::replace(&mut self.has_items, true));
+        if self.format == Format::Yaml {
+            let head = if is_first { "apiVersion: v1\nitems:\n" } else { "" };
+            return Ok(format!("{head}- {}", Vec::from_iter(text.lines()).join("\n  ")));
+        }
+        let before = if is_first { "{\n  \"apiVersion\": \"v1\",\n  \"items\": [" } else { "    }," };
+        Ok(format!("{before}\n    {}", indented(text.strip_suffix('}').unwrap_or(&text), 4)))
+    }
+
+    pub fn end(self) -> &'static str {
+        match (self.format, self.has_items) {
+            (Format::Yaml, true) => "kind: List",
+            (Format::Yaml, false) => "apiVersion: v1\nitems: []\nkind: List",
+            (_, true) => "    }\n  ],\n  \"kind\": \"List\"\n}",
+            (_, false) => "{\n  \"apiVersion\": \"v1\",\n  \"items\": [],\n  \"kind\": \"List\"\n}",
+        }
+    }
 }
 
 /// For `-o name`, as kubectl prints it.
@@ -117,7 +152,7 @@ impl Columns {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -139,6 +174,21 @@ mod tests {
         let mut columns = Columns::default();
         assert_eq!(columns.render([row(["NAME", "OS"]), row(["node-1", ""])]), "NAME    OS\nnode-1  -");
         assert_eq!(columns.render([row(["a", "b\nc\u{1b}d"])]), "a       b c d");
+    }
+
+    #[test]
+    fn a_list_that_is_written_item_by_item_is_the_whole_list() {
+        let items = [json!({"a": {"b": [1]}}), json!({"text": "\u{1b}"}), json!({"text": "two\n\n lines\n\n"})];
+        for count in 0..=items.len() {
+            let [json, yaml] = [Format::Json, Format::Yaml].map(|format| {
+                let mut list = List::new(format);
+                let lines: Vec<_> = items[..count].iter().map(|item| list.push(item).unwrap() + "\n").collect();
+                lines.concat() + list.end()
+            });
+            let whole = json!({"apiVersion": "v1", "items": items[..count], "kind": "List"});
+            assert_eq!(json, serialize(&whole, Format::Json).unwrap());
+            assert_eq!(serde_saphyr::from_str::<Value>(&yaml).unwrap(), whole, "{yaml}");
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use futures::{Stream, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Client, Config, Resource,
@@ -28,6 +29,9 @@ use crate::{
     },
     client::{self, kubeconfig},
 };
+
+/// A decoded ByoHost takes about 100 KiB, with its managedFields.
+const PAGE_SIZE: u32 = 200;
 
 #[derive(Clone)]
 pub struct Session {
@@ -160,15 +164,20 @@ impl Session {
     }
 }
 
-/// A whole list, fetched in pages.
-pub async fn list<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
-    let (mut params, mut items) = (params.limit(500), Vec::new());
-    loop {
+/// A list, of which only one page is in memory at a time.
+pub fn pages<K: Clone + DeserializeOwned + Debug>(
+    api: &Api<K>,
+    params: ListParams,
+) -> impl Stream<Item = kube::Result<Vec<K>>> {
+    stream::try_unfold(Some(params.limit(PAGE_SIZE)), move |params| async move {
+        let Some(params) = params else { return Ok(None) };
         let page = api.list(&params).await?;
-        items.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(items);
-        }
-    }
+        let token = page.metadata.continue_.filter(|token| !token.is_empty());
+        Ok(Some((page.items, token.map(|token| params.continue_token(&token)))))
+    })
+}
+
+/// A whole list.
+pub async fn list<K: Clone + DeserializeOwned + Debug>(api: &Api<K>, params: ListParams) -> kube::Result<Vec<K>> {
+    pages(api, params).try_concat().await
 }

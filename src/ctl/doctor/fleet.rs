@@ -1,7 +1,8 @@
 //! What is stuck among hosts, machines, clusters and certificate requests?
 
-use std::fmt::Debug;
+use std::{fmt::Debug, pin::pin};
 
+use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Resource, api::ListParams};
@@ -87,18 +88,22 @@ async fn survey<K>(kind: &str, api: Api<K>, judge: impl Fn(&K) -> Option<Finding
 where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
-    let objects = match session::list(&api, ListParams::default()).await {
-        Ok(objects) => objects,
-        // The check of the CRDs reports this.
-        Err(error) if is_unknown_kind(&error) => return Vec::new(),
-        Err(error) => return vec![Finding::of(format!("{kind}s"), Err(error))],
-    };
-    let about = |object: &K| Some(Finding::of(format!("{kind} {}/{}", object.ns(), object.name()), Ok(judge(object)?)));
-    let findings: Vec<_> = objects.iter().filter_map(about).collect();
+    let about = |object: &K| Some(judge(object)?.about(kind, &format!("{}/{}", object.ns(), object.name())));
+    let (mut pages, mut total, mut findings) = (pin!(session::pages(&api, ListParams::default())), 0, Vec::new());
+    while let Some(page) = pages.next().await {
+        match page {
+            Ok(objects) => {
+                total += objects.len();
+                findings.extend(objects.iter().filter_map(about));
+            }
+            // The check of the CRDs reports this.
+            Err(error) if is_unknown_kind(&error) => return Vec::new(),
+            Err(error) => return vec![Finding::of(format!("{kind}s"), Err(error))],
+        }
+    }
     let stuck = findings.iter().filter(|finding| finding.level == Level::Problem).count();
     let place = api.namespace().map_or("all namespaces".into(), |namespace| format!("namespace {namespace}"));
-    let count =
-        if stuck == 0 { Level::Ok } else { Level::Note }.says(format!("{} in {place}, {stuck} stuck", objects.len()));
+    let count = if stuck == 0 { Level::Ok } else { Level::Note }.says(format!("{total} in {place}, {stuck} stuck"));
     std::iter::once(Finding::of(format!("{kind}s"), Ok(count))).chain(findings).collect()
 }
 
@@ -117,8 +122,8 @@ fn readiness(object: &impl Object, conditions: &[Condition], now: Timestamp) -> 
         return overlooked.then(|| Level::Problem.says(why));
     };
     let since = age(Some(&ready.last_transition_time), now);
-    (!ready.is_true())
-        .then(|| level_of(ready).says(format!("not ready for {since} ({}): {}", ready.reason, ready.message)))
+    let message = format!("not ready for {since} ({}): {}", ready.reason, ready.message);
+    (!ready.is_true()).then(|| level_of(ready).says(message).because(&ready.reason))
 }
 
 fn host(host: &ByoHost, now: Timestamp) -> Option<Finding> {
@@ -138,12 +143,11 @@ fn upkeep(host: &ByoHost, now: Timestamp) -> Option<Finding> {
     if let Some(expiry) = host.status.report.node_certificates_expire_at.filter(|it| days_left(*it) < RENEWAL_DAYS / 2)
     {
         let renew = format!("byohctl host renew-certificates {} -n {}", host.name(), host.ns());
-        return Some(
-            Level::Problem.says(format!("its control plane's certificates are good only until {expiry}")).next(renew),
-        );
+        let message = format!("its control plane's certificates are good only until {expiry}");
+        return Some(Level::Problem.says(message).next(renew).because("certificates expire"));
     }
     let failing = host.condition(ETCD_SNAPSHOT_SUCCEEDED).filter(|condition| condition.is_false());
-    failing.map(|condition| Level::Problem.says(&condition.message))
+    failing.map(|condition| Level::Problem.says(&condition.message).because(&condition.reason))
 }
 
 fn restored_cluster(cluster: &Cluster) -> Option<Finding> {
@@ -161,10 +165,10 @@ fn byo_machine(machine: &ByoMachine, now: Timestamp) -> Option<Finding> {
         [HOST_READY, NODE_UP_TO_DATE, MATCHES_TEMPLATE].into_iter().filter_map(|r#type| machine.condition(r#type));
     let other =
         others.find(|it| it.is_false() && (it.r#type != HOST_READY || it.reason == Reason::HostMissing.as_str()));
-    let about = |it: &Condition| level_of(it).says(format!("{}: {}", it.reason, it.message));
+    let about = |it: &Condition| level_of(it).says(format!("{}: {}", it.reason, it.message)).because(&it.reason);
     let finding = match (readiness(machine, &machine.status.conditions, now), other.map(about)) {
         (Some(ready), Some(other)) if other.level == Level::Problem => {
-            Level::Problem.says(format!("{}\n{}", ready.message, other.message))
+            Finding { message: format!("{}\n{}", ready.message, other.message), ..other }
         }
         (ready, other) => ready.or(other)?,
     };
@@ -179,7 +183,8 @@ fn machine(machine: &Machine, now: Timestamp) -> Option<Finding> {
     let since = machine.metadata.deletion_timestamp.as_ref();
     let level = if seconds_since(since, now) > DELETION_SECONDS { Level::Problem } else { Level::Note };
     (since.is_some() && machine.spec.infrastructure_ref.kind == "ByoMachine")
-        .then(|| level.says(format!("deleting for {}. {}", age(since, now), progress::deletion(machine))))
+        .then(|| progress::deletion(machine))
+        .map(|step| level.says(format!("deleting for {}. {step}", age(since, now))).because(&step))
 }
 
 fn request(applicant: &PendingRequest, now: Timestamp) -> Option<Finding> {
@@ -189,9 +194,10 @@ fn request(applicant: &PendingRequest, now: Timestamp) -> Option<Finding> {
     let overdue = seconds_since(since, now) > REACTION_SECONDS;
     let refusal = ["Denied", "Failed"].into_iter().find_map(|end| identity::request_condition(request, end));
     let finding = match (applicant.waits_because(), refusal) {
-        (Some(why), _) => {
-            Level::Problem.says(format!("key {} waits: {why}", user.fingerprint)).next(applicant.command())
-        }
+        (Some(why), _) => Level::Problem
+            .says(format!("key {} waits: {why}", user.fingerprint))
+            .next(applicant.command())
+            .because("waits"),
         (_, Some(end)) => Level::Note.says(format!("{}: {}", end.type_, end.message.as_deref().unwrap_or_default())),
         _ if !overdue => return None,
         _ if approval.is_some() => {
@@ -199,7 +205,7 @@ fn request(applicant: &PendingRequest, now: Timestamp) -> Option<Finding> {
         }
         _ => Level::Problem.says("the manager has not decided on it. Is it down, or limited by --namespace?"),
     };
-    Some(Finding::of(format!("Request of {}/{}", user.namespace, user.host), Ok(finding)))
+    Some(finding.about("Request of", &format!("{}/{}", user.namespace, user.host)))
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod enrollment;
 mod fleet;
+mod grouping;
 mod in_place;
 mod installation;
 mod legacy;
@@ -27,7 +28,7 @@ use super::{
 };
 use crate::client::{Diagnose, describe};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 enum Level {
     Ok,
@@ -43,6 +44,9 @@ struct Finding {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     next: Option<String>,
+    /// For a finding about one object of many: their kind, and a reason. The text groups those that have the same.
+    #[serde(skip)]
+    cause: Option<(String, String)>,
 }
 
 /// What one check found, or the request that kept it from finding out.
@@ -51,7 +55,7 @@ type CheckResult = kube::Result<Finding>;
 impl Level {
     /// A finding that has yet to be given its subject.
     fn says(self, message: impl Into<String>) -> Finding {
-        Finding { level: self, subject: String::new(), message: message.into(), next: None }
+        Finding { level: self, subject: String::new(), message: message.into(), next: None, cause: None }
     }
 }
 
@@ -66,6 +70,17 @@ impl Finding {
 
     fn next(self, command: impl Into<String>) -> Self {
         Self { next: Some(command.into()), ..self }
+    }
+
+    /// For a message that differs from object to object.
+    fn because(self, reason: &str) -> Self {
+        Self { cause: Some((String::new(), reason.into())), ..self }
+    }
+
+    /// The finding about one object, such as the "ByoHost" "rack-4/node-7".
+    fn about(self, kind: &str, name: &str) -> Self {
+        let reason = self.cause.map_or_else(|| self.message.clone(), |(_, reason)| reason);
+        Self { subject: format!("{kind} {name}"), cause: Some((kind.into(), reason)), ..self }
     }
 
     fn line(&self) -> String {
@@ -117,7 +132,7 @@ fn text(findings: &[Finding]) -> String {
     findings.iter().map(|finding| finding.line() + "\n").collect()
 }
 
-/// What `run` prints.
+/// Every finding, as text.
 pub async fn report(session: &Session, wait_args: Duration) -> Result<String> {
     Ok(text(&examine(session, wait_args, None).await?))
 }
@@ -127,7 +142,7 @@ pub async fn run(session: &Session, wait_args: Duration, kubernetes: Option<&str
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     let (problems, unchecked) = (count(Level::Problem), count(Level::NotChecked));
     output::print(match session.format {
-        Format::Table => text(&findings),
+        Format::Table => text(&grouping::grouped(&findings)),
         format => output::serialize(&json!({"problems": problems, "findings": findings}), format)?,
     })?;
     match (problems, unchecked) {

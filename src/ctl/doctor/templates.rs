@@ -34,7 +34,7 @@ pub async fn check(session: &Session, scope: Option<&str>, version: CoreVersion)
     };
     let mut findings = Vec::new();
     let mut report = |kind: &str, namespace: &str, name: &str, finding: Finding| {
-        findings.push(Finding::of(format!("{kind} {namespace}/{name}"), Ok(finding)));
+        findings.push(finding.about(kind, &format!("{namespace}/{name}")));
     };
     for (group, kind) in MAKERS {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version.as_str(), kind));

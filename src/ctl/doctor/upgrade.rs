@@ -30,7 +30,7 @@ fn judge(hosts: &[ByoHost], version: Minor) -> Vec<Finding> {
                 Level::Problem.says(format!("cannot run {version}:\n{obstacles}"))
             }
         };
-        Some(Finding::of(format!("ByoHost {}/{}", host.ns(), host.name()), Ok(finding)))
+        Some(finding.about("ByoHost", &format!("{}/{}", host.ns(), host.name())))
     };
     let findings: Vec<_> = hosts.iter().filter_map(about).collect();
     let level = if findings.is_empty() { Level::Ok } else { Level::Note };
