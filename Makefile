@@ -22,7 +22,7 @@ crds: ## Generate crds/ from the Rust types
 chart: ## Copy crds/ and the manifests in config/ into the chart
 	rm -rf charts/byoh/manifests
 	mkdir charts/byoh/manifests
-	cp -r crds config/monitoring config/rbac config/webhook charts/byoh/manifests
+	cp -r crds config/flow-control config/monitoring config/rbac config/webhook charts/byoh/manifests
 	rm charts/byoh/manifests/*/kustomization.yaml
 
 reference: ## Generate docs/reference/ from the CRDs and the flags

@@ -21,6 +21,9 @@ for directory in "$v1beta2" "$v1beta1"; do
     echo "${components/$default_image/${BYOH_IMAGE:-$default_image}}" >"$directory/infrastructure-components.yaml"
     cp config/metadata.yaml "$directory"
 done
+# It needs Kubernetes 1.29, which the older Cluster API does not.
+{ echo ---; cat config/flow-control/flow-control.yaml; } >>"$v1beta2/infrastructure-components.yaml"
+cp config/flow-control/flow-control.yaml "$v1beta1"
 cp config/templates/*.yaml "$v1beta2"
 cp config/kamaji/rbac.yaml "$v1beta2/kamaji-rbac.yaml"
 cp config/templates/v1beta1/*.yaml "$v1beta1"

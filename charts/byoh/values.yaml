@@ -61,6 +61,10 @@ inPlaceUpgrades:
   # A label selector, for when another extension serves the other namespaces.
   namespaceSelector: {}
 
+flowControl:
+  # A priority level of the API server for the agents, where Kubernetes is 1.29 or later.
+  enabled: true
+
 certManager:
   # Without cert-manager, the chart generates the webhooks' certificate once, for ten years.
   enabled: true

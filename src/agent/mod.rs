@@ -6,6 +6,7 @@
 mod channels;
 mod cloud_config;
 mod commands;
+mod connection;
 mod credentials;
 mod enroll;
 mod environment;
@@ -22,6 +23,7 @@ pub(crate) mod plan;
 mod preflight;
 mod query;
 mod session;
+pub mod simulated;
 mod status;
 mod steps;
 mod worker;
@@ -29,17 +31,14 @@ mod worker;
 use std::{process::ExitCode, sync::Arc};
 
 use anyhow::{anyhow, ensure};
-use futures::{FutureExt, future};
 use tokio::sync::watch;
 
 use self::{
-    channels::{HeartbeatResult, WatchedHost, WorkerStatus},
-    credentials::{Enrollment, handover::Handovers},
+    connection::stay_connected,
     flags::{Action, Flags},
-    journal::Journal,
     launcher::Launcher,
     lock::HostLock,
-    session::Session,
+    session::ThisHost,
 };
 use crate::{api::preflight::MachineKind, client, daemon};
 
@@ -97,55 +96,13 @@ async fn serve(flags: Arc<Flags>) -> anyhow::Result<()> {
         runtime.block_on(stop.run_until_cancelled(worker::run(own_flags, assigned, is_sole_agent, progress)))
     });
 
+    let this_host = async || ThisHost::new(flags.clone()).await;
     let outcome = tokio::select! {
-        outcome = stay_connected(flags, &watched, &sole_agent, &reported) => outcome,
+        outcome = stay_connected(flags.clone(), this_host, &watched, &sole_agent, &reported) => outcome,
         ended = &mut worker => return ended.map(drop).map_err(|error| anyhow!("internal error: {error}")),
     };
     // Stopping the worker ends the processes of its running step.
     shutdown.cancel();
     worker.await?;
     outcome
-}
-
-/// Returns only when the agent has no credentials and cannot get any, or has passed its trial.
-async fn stay_connected(
-    flags: Arc<Flags>,
-    watched: &watch::Sender<Option<WatchedHost>>,
-    sole_agent: &watch::Sender<bool>,
-    progress: &watch::Receiver<Option<WorkerStatus>>,
-) -> anyhow::Result<()> {
-    let (enrollment, credentials) = Enrollment::start(flags.clone(), Journal::may_have_claim(&flags.state_dir)).await?;
-    let (current, mut changes) = watch::channel(Arc::new(credentials));
-    let sessions = async {
-        loop {
-            let credentials = changes.borrow_and_update().clone();
-            // What another cluster, or this one a while ago, asked for no longer counts.
-            watched.send_replace(None);
-            sole_agent.send_replace(false);
-            let (heartbeat, held) = (watch::Sender::new(HeartbeatResult::Accepted), watch::Sender::new(None));
-            let handovers = Handovers { enrollment: &enrollment, credentials: &credentials, held: &held };
-            let session = Session {
-                flags: &flags,
-                credentials: &credentials,
-                watched,
-                sole_agent,
-                progress,
-                heartbeat: &heartbeat,
-                handover: held.subscribe(),
-            };
-            tokio::select! {
-                () = session.run() => return Launcher::new(&flags.state_dir).confirm(),
-                () = query::answer_all(&flags, watched.subscribe()) => {}
-                moved = handovers.follow(watched.subscribe(), heartbeat.subscribe()) => {
-                    current.send_replace(Arc::new(moved));
-                }
-                _ = changes.changed() => {}
-            }
-        }
-    };
-    tokio::select! {
-        error = enrollment.renew(&current) => Err(error),
-        confirmed = sessions => Ok(confirmed?),
-        never = enrollment.follow_bootstrap_kubeconfig(&current).then(|()| future::pending()) => never,
-    }
 }

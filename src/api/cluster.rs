@@ -81,6 +81,10 @@ pub struct ClusterSpec {
     pub replacement_notice_seconds: Option<i32>,
     #[serde(skip_serializing_if = "unset")]
     pub etcd_snapshots: Option<SnapshotPolicy>,
+    /// Has the free hosts that suit this cluster's ByoMachineTemplates download its Kubernetes version, three at a
+    /// time, so that a new Machine need not wait for that.
+    #[serde(skip_serializing_if = "unset")]
+    pub prepare_spare_hosts: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

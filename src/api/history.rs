@@ -124,7 +124,8 @@ impl Recorder {
     }
 
     fn operation(&mut self, old: &ByoHost, new: &ByoHost) {
-        let Some(operation) = old.spec.operation.as_ref().filter(|it| it.id != self.cursor.operation) else { return };
+        let unrecorded = old.spec.operation.as_ref().filter(|it| it.id != self.cursor.operation && !it.is_for_spare());
+        let Some(operation) = unrecorded else { return };
         let stays = new.spec.operation.as_ref().is_some_and(|it| it.id == operation.id);
         let (outcome, message) = match old.operation_answer().map(|answer| (answer.phase, answer.message.as_str())) {
             Some((OperationPhase::Succeeded, message)) => ("Succeeded", message),

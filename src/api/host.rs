@@ -23,6 +23,8 @@ use super::{
     unset,
 };
 
+pub const MAX_PREPARED_VERSIONS: usize = 16;
+
 kind! {
     /// A Linux host that can become a Kubernetes node. Its name is the full hostname in lower case.
     ByoHost, "byohosts", HostSpec, HostStatus
@@ -334,6 +336,10 @@ pub struct AgentState {
     pub forbidden_operations: Vec<String>,
     #[serde(skip_serializing_if = "unset")]
     pub etcd_snapshots: Option<ScheduleStatus>,
+    /// While the host is free: the Kubernetes versions whose files are in its cache.
+    #[serde(skip_serializing_if = "unset")]
+    #[schemars(length(max = MAX_PREPARED_VERSIONS), inner(length(max = 64)))]
+    pub prepared_versions: Vec<String>,
     /// The progress of spec.operation, or else of the last operation.
     #[serde(skip_serializing_if = "unset")]
     pub operation: Option<OperationStatus>,

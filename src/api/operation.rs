@@ -16,6 +16,8 @@ use super::{
     unset,
 };
 
+/// The `requestedBy` of a Prepare that comes from a ByoCluster's `spec.prepareSpareHosts`.
+pub const FOR_SPARES: &str = "prepareSpareHosts";
 const DEFAULT_TRIAL: Duration = Duration::from_secs(120);
 
 /// Something that the host's agent is to do once.
@@ -32,7 +34,8 @@ pub struct Operation {
     /// When it was requested.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub requested_at: Time,
-    /// What has asked for it, unless that is an upgrade in place: byohctl, or ByoMaintenance and a name.
+    /// What has asked for it, unless that is an upgrade in place: byohctl, prepareSpareHosts, or ByoMaintenance and a
+    /// name.
     #[serde(default, skip_serializing_if = "unset")]
     pub requested_by: String,
     /// The spec.claim.id whose node it is for. The operation is removed with that claim.
@@ -255,6 +258,11 @@ impl Operation {
         !self.claim_id.is_empty() && self.requested_by.is_empty()
     }
 
+    /// Such a one gives way to a claim and to any other operation, and is left out of the host's history.
+    pub fn is_for_spare(&self) -> bool {
+        self.r#type == OperationType::Prepare && self.requested_by == FOR_SPARES
+    }
+
     /// The Kubernetes version whose files it needs, if any.
     pub fn kubernetes_version(&self) -> Option<&str> {
         let version = match self.r#type {
@@ -286,6 +294,7 @@ impl ByoHost {
         let is_running = self.operation_status().is_some_and(|status| status.phase == OperationPhase::Running);
         match (self.maintenance_lock(), &self.spec.operation) {
             (Some(lock), _) => Some(format!("ByoMaintenance {}", lock.maintenance)),
+            (None, Some(operation)) if operation.is_for_spare() => None,
             // Its result decides that upgrade's next step.
             (None, Some(operation)) if operation.is_of_upgrade() => Some("an upgrade in place".into()),
             (None, Some(operation)) if is_running && self.check_operation(operation.r#type).is_ok() => {

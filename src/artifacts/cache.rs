@@ -23,6 +23,8 @@ use crate::api::names::sha256_hex;
 pub const BOUND: u64 = 1 << 30;
 /// Its name carries the format: an entry of another is fetched anew.
 const INDEX: &str = "programs.v1.json";
+/// Followed by a Kubernetes version, it names a file that lists the entries of that version.
+const VERSION_PREFIX: &str = "version-";
 
 pub struct Cache {
     directory: PathBuf,
@@ -53,6 +55,20 @@ impl Cache {
         let path = self.directory.join(format!("{label}-{}", &sha256_hex(identity.as_bytes())[..32]));
         self.in_use.lock().insert(path.clone());
         Entry(path)
+    }
+
+    /// Records that the entries of this fetch are those of `version`. It serves only as a hint to the scheduler.
+    pub fn note_version(&self, version: &str) {
+        if !is_plain(version) {
+            return;
+        }
+        let (path, mut in_use) = (self.directory.join(format!("{VERSION_PREFIX}{version}")), self.in_use.lock());
+        let entries: Vec<_> =
+            in_use.iter().filter(|it| it.is_dir()).filter_map(|it| it.file_name()?.to_str()).collect();
+        if let Err(error) = fs::write(&path, entries.join("\n")) {
+            tracing::warn!("cannot write {}: {error}", path.display());
+        }
+        in_use.insert(path);
     }
 
     pub async fn keep_within_bound(&self) {
@@ -88,6 +104,22 @@ impl Cache {
             tracing::warn!("cannot shrink the cache {}: {error}", self.directory.display());
         }
     }
+}
+
+/// Those that [`Cache::note_version`] has recorded, and of which no entry has been dropped.
+pub fn versions(directory: &Path) -> Vec<String> {
+    let whole = |file: fs::DirEntry| {
+        let version = file.file_name().to_str()?.strip_prefix(VERSION_PREFIX).filter(|it| is_plain(it))?.to_owned();
+        let entries = fs::read_to_string(file.path()).ok().filter(|entries| !entries.is_empty())?;
+        entries.lines().all(|entry| directory.join(entry).is_dir()).then_some(version)
+    };
+    let mut versions: Vec<_> = fs::read_dir(directory).into_iter().flatten().flatten().filter_map(whole).collect();
+    versions.sort();
+    versions
+}
+
+fn is_plain(version: &str) -> bool {
+    version.len() <= 64 && version.chars().all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c))
 }
 
 fn size(path: &Path) -> u64 {

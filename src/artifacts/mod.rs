@@ -48,6 +48,11 @@ pub fn cache_directory(cache: &Path) -> PathBuf {
     cache.join("releases")
 }
 
+/// The Kubernetes versions for which a [`fetch`] has succeeded, and whose files are still there.
+pub fn prepared_versions(cache: &Path) -> Vec<String> {
+    cache::versions(&cache_directory(cache))
+}
+
 /// Gets one file from a URL or an absolute path. On success the file at `path` has this digest.
 pub async fn download_file(address: &str, sha256: &str, path: &Path) -> Result<(), Error> {
     download::file(&Client::trusting(None), address, sha256, path, &|_, _| {}).await
@@ -100,6 +105,9 @@ async fn fetch_with(client: Client, plan: &Plan, wanted: &[Component], cache: &C
             try_join_all(each).await.map(|binaries| binaries.concat())
         }
     };
+    if fetched.is_ok() && wanted.contains(&Component::Kubelet) {
+        cache.note_version(&plan.kubernetes_version);
+    }
     match &fetched {
         Err(Error { fault: Fault::DiskFull, .. }) => cache.make_room().await,
         _ => cache.keep_within_bound().await,

@@ -9,6 +9,7 @@ mod multiplexed;
 mod patch;
 mod plain_http;
 pub mod proxy;
+mod retry_after;
 mod watch;
 
 use std::time::Duration;
@@ -19,6 +20,7 @@ use kube::{Client, Config, client::ClientBuilder};
 pub use lean::{Lean, without_managed_fields};
 pub use multiplexed::connect_multiplexed;
 pub use patch::merge_patch;
+pub use retry_after::obeying_retry_after;
 use tower::{BoxError, util::MapFutureLayer};
 pub use watch::watch;
 
@@ -57,14 +59,14 @@ pub fn connect(mut config: Config) -> kube::Result<Client> {
     let is_plain = plain_http::is_plain(&config);
     let deadline = MapFutureLayer::new(move |response| async move {
         let answer: Result<_, BoxError> =
-            tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late()));
+            tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late(DEADLINE)));
         if is_plain { plain_http::explain(answer) } else { answer }
     });
     Ok(ClientBuilder::try_from(config)?.with_layer(&deadline).build())
 }
 
-fn late() -> BoxError {
-    format!("no answer within {} s", DEADLINE.as_secs()).into()
+fn late(deadline: Duration) -> BoxError {
+    format!("no answer within {} s", deadline.as_secs()).into()
 }
 
 /// The newest version of Cluster API's kinds that the server has, or `None` if Cluster API is not installed.

@@ -14,8 +14,10 @@ use kube::{
 use parking_lot::Mutex;
 use tower::ServiceBuilder;
 
-use super::{DEADLINE, connector::connector, late, plain_http};
+use super::{connector::connector, late, plain_http};
 
+/// Longer than the 15 s for which a busy API server queues a request, so that its 429 arrives and the connection stays.
+const DEADLINE: Duration = Duration::from_secs(20);
 /// Longer than the usual time between heartbeats, so a healthy connection carries no pings.
 const PING_AFTER: Duration = Duration::from_secs(45);
 
@@ -48,7 +50,7 @@ pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
             let Ok(response) = tokio::time::timeout(DEADLINE, response).await else {
                 // The connection may be dead, and would take every retry with it.
                 *pool.lock() = new_pool();
-                return Err(late());
+                return Err(late(DEADLINE));
             };
             let answer = response.map_err(Into::into);
             if is_plain { plain_http::explain(answer) } else { answer }

@@ -36,6 +36,8 @@ use crate::api::{
 const LEASES_TO_CHECK: usize = 4;
 /// A ByoMaintenance's reconcile reads all hosts of its namespace, so their changes are gathered for this long.
 const MAINTENANCE_DELAY: Duration = Duration::from_millis(500);
+/// The same for the reconcile of a namespace's spare hosts.
+const SPARES_DELAY: Duration = Duration::from_secs(2);
 
 /// Gets the old and the new view of an object.
 type Handler<V> = fn(&Context, &ObjectKey, Option<&V>, Option<&V>);
@@ -160,6 +162,7 @@ fn connectivity_changed(ctx: &Context, host: &ObjectKey) {
 fn enqueue_host_and_its_machines(ctx: &Context, host: &ObjectKey) {
     ctx.queues.hosts.add(host.clone());
     enqueue_maintenances(ctx, host);
+    enqueue_spares(ctx, host);
     for byo_machine in ctx.indexes.byo_machines_by_host.names(host) {
         ctx.queues.machines.add(host.sibling(&byo_machine));
     }
@@ -173,6 +176,15 @@ fn enqueue_maintenances(ctx: &Context, key: &ObjectKey) {
         .any(|it| !it.is_empty_for(&namespace))
     {
         ctx.queues.maintenances.add_after(namespace, MAINTENANCE_DELAY);
+    }
+}
+
+fn enqueue_spares(ctx: &Context, key: &ObjectKey) {
+    let (namespace, indexes) = (maintenance::namespace_of(key), &ctx.indexes);
+    if !indexes.clusters_with_spares_by_namespace.is_empty_for(&namespace)
+        || !indexes.preparing_spares_by_namespace.is_empty_for(&namespace)
+    {
+        ctx.queues.spares.add_after(namespace, SPARES_DELAY);
     }
 }
 
@@ -210,6 +222,9 @@ fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Opti
     let [from, to] =
         [old, new].map(|host| host?.annotation(names::MAINTENANCE).map(|_| maintenance::namespace_of(key)));
     ctx.indexes.locked_hosts_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
+    let [from, to] =
+        [old, new].map(|host| host?.spec.operation.as_ref()?.is_for_spare().then(|| maintenance::namespace_of(key)));
+    ctx.indexes.preparing_spares_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
     ctx.legacy.host_changed(key, old, new).into_iter().for_each(|byo_machine| ctx.queues.machines.add(byo_machine));
     enqueue_host_and_its_machines(ctx, key);
     let with_operation = new.filter(|host| host.spec.operation.is_some());
@@ -284,6 +299,7 @@ fn template_changed(
     new: Option<&ByoMachineTemplate>,
 ) {
     ctx.queues.templates.add(key.clone());
+    enqueue_spares(ctx, key);
     if old.map(|old| &old.spec) != new.map(|new| &new.spec) {
         for byo_machine in ctx.indexes.byo_machines_by_template.names(key) {
             ctx.queues.machines.add(key.sibling(&byo_machine));
@@ -307,6 +323,9 @@ fn byo_cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoCluster>,
     let endpoints = [old, new]
         .map(|it| Some((key.sibling(it?.cluster_api_owner("Cluster")?), it?.spec.control_plane_endpoint.as_ref()?)));
     index_endpoint(&ctx.indexes.clusters_by_endpoint[1], endpoints);
+    let [from, to] = [old, new].map(|it| it?.spec.prepare_spare_hosts.then(|| maintenance::namespace_of(key)));
+    ctx.indexes.clusters_with_spares_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
+    enqueue_spares(ctx, key);
     // The scheduler reads most of the spec, and installation plans have installerMirror.
     let with_new_spec = new.filter(|new| old.is_none_or(|old| old.spec != new.spec));
     if let Some(cluster) = with_new_spec.and_then(|byo_cluster| byo_cluster.cluster_api_owner("Cluster")) {
@@ -331,6 +350,7 @@ fn machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&Machine>, new: O
     });
     ctx.indexes.outdated_machines_by_cluster.update(&key.name, from.as_ref(), to.as_ref());
     from.into_iter().chain(to).for_each(|cluster| ctx.queues.upgrades.add(cluster));
+    enqueue_spares(ctx, key);
     for host in ctx.indexes.releasing_hosts_by_machine.names(key) {
         ctx.queues.hosts.add(key.sibling(&host));
     }
@@ -351,6 +371,7 @@ fn cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&Cluster>, new: O
     index_endpoint(&ctx.indexes.clusters_by_endpoint[0], endpoints);
     enqueue_machines_of(ctx, key);
     enqueue_maintenances(ctx, key);
+    enqueue_spares(ctx, key);
 }
 
 fn access_changed(ctx: &Context, key: &ObjectKey, old: Option<&AccessView>, new: Option<&AccessView>) {

@@ -17,7 +17,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     (
         "manager/controllers",
         &[
-            "csr machine cluster template installer_config upgrade maintenance",
+            "csr machine cluster template installer_config upgrade maintenance spares",
             "host bootstrap_kubeconfig endpoint moved",
             "live_api_server plan disruption credentials",
             "context",
@@ -28,8 +28,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     (
         "agent",
         &[
-            "commands status",
-            "enroll",
+            "commands status simulated",
+            "enroll connection",
             "session worker query",
             "steps operation preflight metrics",
             "legacy",

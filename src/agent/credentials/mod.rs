@@ -82,7 +82,7 @@ impl Credentials {
         let (user, Validity { issued, lifetime, expires, token_secret, .. }) =
             inspected.context("it holds no certificate or token of this agent's")?;
         Ok(Self {
-            client: client::connect_multiplexed(config)?,
+            client: client::obeying_retry_after(client::connect_multiplexed(config)?),
             renew_at: issued.saturating_add(lifetime.mul_f64(0.6 + fastrand::f64() / 5.0))?,
             rejected: Notify::new(),
             user,
@@ -251,7 +251,8 @@ impl Enrollment {
         cluster: &Cluster,
         user: &HostUser,
     ) -> anyhow::Result<Credentials> {
-        self.obtain((&client::connect(config.clone())?, &config.auth_info), cluster, user).await
+        let client = client::obeying_retry_after(client::connect(config.clone())?);
+        self.obtain((&client, &config.auth_info), cluster, user).await
     }
 
     async fn obtain(

@@ -3,6 +3,7 @@
 mod duplicate;
 mod heartbeat;
 mod inventory;
+mod report;
 mod status;
 
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use tokio::{
 };
 
 use self::duplicate::DuplicateDetector;
-pub use self::status::report;
+pub use self::report::{ReportSource, ThisHost, report};
 use super::{
     channels::{HeartbeatResult, WatchedHost, WorkerStatus},
     credentials::Credentials,
@@ -28,7 +29,7 @@ use super::{
 };
 use crate::{
     api::host::{ByoHost, HeldHandover},
-    client::{self, describe},
+    client::{self, Diagnose, describe},
 };
 
 pub struct Session<'a> {
@@ -49,6 +50,8 @@ struct Shared {
     heartbeat: watch::Sender<HeartbeatResult>,
     /// Has the watch start over with a list.
     list_again: Notify,
+    /// Set by a watch that has failed, which then waits for `list_again`.
+    watch_is_down: watch::Sender<bool>,
     /// The last [`WatchedHost::lists`] after which the status was found or made right.
     reported: watch::Sender<u64>,
     /// Told of each renewal of the Lease.
@@ -58,13 +61,14 @@ struct Shared {
 
 impl Session<'_> {
     /// Returns only in an agent on trial, once the management cluster has taken its status and its heartbeat.
-    pub async fn run(&self) {
+    pub async fn run<S: ReportSource>(&self, new_source: impl AsyncFn() -> S) {
         metrics::certificate(self.credentials.renew_at, self.credentials.expires);
         let shared = Arc::new(Shared {
             credentials: self.credentials.clone(),
             watched: self.watched.clone(),
             heartbeat: self.heartbeat.clone(),
             list_again: Notify::new(),
+            watch_is_down: watch::Sender::new(false),
             reported: watch::Sender::new(0),
             renewed: Notify::new(),
             duplicates: Mutex::default(),
@@ -72,8 +76,9 @@ impl Session<'_> {
         let mut tasks = JoinSet::new();
         tasks.spawn(watch_host(shared.clone()));
         tasks.spawn(heartbeat::send(shared.clone()));
+        let status = async { status::keep_current(self, &shared, new_source().await).await };
         // A task's panic is passed on, and ends the agent.
-        let forever = async { tokio::join!(tasks.join_all(), status::keep_current(self, &shared)) };
+        let forever = async { tokio::join!(tasks.join_all(), status) };
         let mut reported = shared.reported.subscribe();
         let is_through = async {
             shared.renewed.notified().await;
@@ -91,11 +96,17 @@ impl Shared {
         Api::namespaced(self.credentials.client.clone(), &self.credentials.user.namespace)
     }
 
+    fn list_again(&self) {
+        self.watch_is_down.send_replace(false);
+        self.list_again.notify_one();
+    }
+
     fn set_heartbeat(&self, heartbeat: HeartbeatResult) {
         self.heartbeat.send_if_modified(|known| std::mem::replace(known, heartbeat) != heartbeat);
     }
 }
 
+/// After a failure it leaves it to the heartbeat to find out when the API server is back.
 async fn watch_host(shared: Arc<Shared>) {
     let config = watcher::Config::default().fields(&format!("metadata.name={}", shared.credentials.user.host));
     let publish = |host: Option<ByoHost>, lists| {
@@ -117,7 +128,15 @@ async fn watch_host(shared: Arc<Shared>) {
                     publish(None, lists);
                     shared.set_heartbeat(HeartbeatResult::Refused);
                 }
-                Err(error) => tracing::debug!("cannot watch the ByoHost: {}", describe(&error)),
+                Err(error) => {
+                    tracing::debug!("cannot watch the ByoHost: {}", describe(&error));
+                    if error.code() != Some(429) {
+                        shared.watch_is_down.send_replace(true);
+                        shared.list_again.notified().await;
+                        shared.watch_is_down.send_replace(false);
+                        events = client::watch(shared.hosts(), config.clone());
+                    }
+                }
             },
             () = shared.list_again.notified() => events = client::watch(shared.hosts(), config.clone()),
         }

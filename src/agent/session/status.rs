@@ -1,28 +1,15 @@
 //! Keeping the agent's part of the ByoHost's status right, also after it was lost, with a bounded rate of writes.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Session, Shared, duplicate::resource_version, inventory::Inventory};
+use super::{ReportSource, Session, Shared, duplicate::resource_version};
 use crate::{
-    agent::{
-        channels::WorkerStatus,
-        flags::Flags,
-        host::{Facts, NodeNetwork, sysctl},
-        preflight::PreflightCollector,
-    },
-    api::{
-        VERSION,
-        hardware::Boot,
-        host::{AgentState, ByoHost, Feature, HostInfo, Interface, Report},
-        names,
-        operation::OperationType,
-        preflight::PreflightFacts,
-        quantity::{Quantity, Resources},
-    },
+    agent::channels::WorkerStatus,
+    api::{host::ByoHost, names},
     client::{Backoff, describe},
 };
 
@@ -55,27 +42,23 @@ impl WriteLimit {
     }
 }
 
-struct Reporter<'a> {
+struct Reporter<'a, S> {
     session: &'a Session<'a>,
     shared: &'a Shared,
-    instance: String,
-    collector: PreflightCollector,
-    inventory: Inventory,
+    source: S,
     limit: WriteLimit,
     backoff: Backoff,
     /// Our own last write, until the watch catches up with it.
     written: Option<Arc<ByoHost>>,
 }
 
-pub(super) async fn keep_current(session: &Session<'_>, shared: &Shared) {
+pub(super) async fn keep_current(session: &Session<'_>, shared: &Shared, source: impl ReportSource) {
     let (mut watched, mut progress) = (session.watched.subscribe(), session.progress.clone());
     let mut handover = session.handover.clone();
     let mut reporter = Reporter {
         session,
         shared,
-        instance: instance(&Facts::gather().await),
-        collector: PreflightCollector::default(),
-        inventory: Inventory::new(),
+        source,
         limit: WriteLimit { full_at: Instant::now() },
         backoff: Backoff::for_requests(),
         written: None,
@@ -116,24 +99,19 @@ pub(super) async fn keep_current(session: &Session<'_>, shared: &Shared) {
     }
 }
 
-impl Reporter<'_> {
+impl<S: ReportSource> Reporter<'_, S> {
     /// Writes the report if the ByoHost has another. `Err` is when to try again.
     async fn update(&mut self, seen: Arc<ByoHost>, status: WorkerStatus) -> Result<(), Instant> {
         let is_newer = |written: &Arc<ByoHost>| {
             written.metadata.uid == seen.metadata.uid && resource_version(written) > resource_version(&seen)
         };
         let known = self.written.clone().filter(is_newer).unwrap_or(seen);
-        self.shared.duplicates.lock().observe(&known, &self.instance, Instant::now());
+        self.shared.duplicates.lock().observe(&known, self.source.instance(), Instant::now());
         self.tell_worker_if_alone();
 
-        let (flags, facts) = (self.session.flags, Facts::gather().await);
-        let preflight_facts = self.collector.preflight_facts(flags, &facts, status.carries.is_some()).await;
-        // No DNS lookup here: a transient failure would flap the status.
-        let endpoint = known.spec.claim.as_ref().and_then(|claim| claim.endpoint.parse().ok());
-        let mut report = report(flags, facts, preflight_facts, endpoint, status);
-        self.inventory.add_to(&mut report, &flags.state_dir);
+        let mut report = self.source.read(&known, status).await;
         if let Some(agent) = &mut report.agent {
-            (agent.instance, agent.handover) = (self.instance.clone(), self.session.handover.borrow().clone());
+            (agent.instance, agent.handover) = (self.source.instance().into(), self.session.handover.borrow().clone());
             agent.token_secret = self.shared.credentials.token_secret.clone().unwrap_or_default();
         }
         if !self.shared.duplicates.lock().amend(&mut report, &known.status.report) {
@@ -161,61 +139,6 @@ impl Reporter<'_> {
         let is_alone = duplicates.is_alone(now);
         self.session.sole_agent.send_if_modified(|known| std::mem::replace(known, is_alone) != is_alone);
         duplicates.next_change(now)
-    }
-}
-
-/// A snapshot of a running virtual machine has the same boot ID, but gets other network cards.
-fn instance(facts: &Facts) -> String {
-    let cards: String = facts.interfaces.iter().map(|link| link.mac.as_str()).collect();
-    names::sha256_hex(format!("{}{cards}", sysctl::boot_id()).as_bytes())[..12].into()
-}
-
-pub fn report(
-    flags: &Flags,
-    facts: Facts,
-    preflight_facts: PreflightFacts,
-    endpoint: Option<IpAddr>,
-    progress: WorkerStatus,
-) -> Report {
-    let endpoint = endpoint.map_or(progress.endpoint, |address| vec![address]);
-    let network = NodeNetwork::choose(&facts, &flags.network(), &endpoint);
-    let facts = facts.without_virtual_ip(&flags.network(), &endpoint);
-    let interface = |link: crate::agent::host::Interface| Interface {
-        network_interface_name: link.name,
-        mac_addr: link.mac,
-        ip_addrs: link.addresses,
-        connected: link.up,
-        is_default: link.is_default,
-    };
-    Report {
-        hostinfo: HostInfo { osname: "linux".into(), osimage: facts.os_image, architecture: facts.architecture },
-        network: facts.interfaces.into_iter().map(interface).collect(),
-        capacity: Resources {
-            cpu: Some(Quantity::Text(facts.cpus.to_string())),
-            memory: Some(Quantity::bytes(facts.memory_bytes)),
-            ephemeral_storage: Some(Quantity::bytes(facts.ephemeral_storage_bytes)),
-        },
-        boot: Boot { kernel_version: facts.kernel_version, ..Boot::default() },
-        agent_version: VERSION.into(),
-        agent: Some(AgentState {
-            carries: progress.carries,
-            released: progress.released,
-            obstacle: progress.obstacle,
-            labels: flags.labels(),
-            skip_installation: flags.skip_installation,
-            machine_id: facts.machine_id.unwrap_or_default(),
-            preflight: Some(preflight_facts),
-            node_ips: network.pinned.iter().map(IpAddr::to_string).collect(),
-            declared_features: Feature::all(),
-            supported_operations: OperationType::names(OperationType::KNOWN),
-            forbidden_operations: OperationType::names(
-                OperationType::KNOWN.iter().filter(|it| flags.forbid_operations.contains(it)),
-            ),
-            etcd_snapshots: progress.etcd_snapshots,
-            operation: progress.operation,
-            ..AgentState::default()
-        }),
-        ..Report::default()
     }
 }
 

@@ -109,6 +109,10 @@ pub struct Indexes {
     pub maintenances_by_namespace: Index,
     /// The hosts that a ByoMaintenance has locked.
     pub locked_hosts_by_namespace: Index,
+    /// The ByoClusters that have `spec.prepareSpareHosts`.
+    pub clusters_with_spares_by_namespace: Index,
+    /// The hosts whose `spec.operation` comes from that.
+    pub preparing_spares_by_namespace: Index,
 }
 
 pub struct Queues {
@@ -124,6 +128,8 @@ pub struct Queues {
     pub upgrades: Arc<Queue>,
     /// By namespace.
     pub maintenances: Arc<Queue>,
+    /// By namespace.
+    pub spares: Arc<Queue>,
 }
 
 impl Context {
@@ -139,6 +145,7 @@ impl Context {
             host_accounts: Queue::new("ServiceAccount"),
             upgrades: Queue::new("Upgrade"),
             maintenances: Queue::new("ByoMaintenance"),
+            spares: Queue::new("SpareHosts"),
         };
         let (hosts, byo_machines) = (CachedApi::new(&client, trimmed_host), CachedApi::new(&client, trimmed));
         let (events, tasks) = (Events::start(client.clone()), Tasks::default());

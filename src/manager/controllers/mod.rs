@@ -18,6 +18,7 @@ pub mod maintenance;
 mod metrics;
 mod moved;
 mod plan;
+mod spares;
 mod template;
 pub mod upgrade;
 pub mod views;
@@ -45,6 +46,7 @@ pub async fn run(ctx: &Arc<Context>, metrics: &QueueMetrics, shutdown: &Cancella
         queues.installer_configs.run(8, |key| installer_config::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.upgrades.run(8, |key| upgrade::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.maintenances.run(4, |key| maintenance::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.spares.run(1, |key| spares::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.csrs.run(4, |key| csr::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.host_accounts.run(2, |key| credentials::host_account::reconcile(ctx.clone(), key), metrics, shutdown),
         shutdown.run_until_cancelled(ctx.legacy.revoke_cluster_roles(has_role_binding)),

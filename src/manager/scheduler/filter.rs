@@ -20,6 +20,12 @@ use crate::api::{
 /// A host's architecture and machine group are indexed like its labels, under keys that no label can have.
 pub(super) const ARCHITECTURE: &str = ":architecture";
 pub(super) const GROUP: &str = ":group";
+/// Followed by a Kubernetes version that the host has in its cache. Its value is empty.
+const PREPARED: &str = ":prepared:";
+
+pub(super) fn prepared_key(version: &str) -> String {
+    [PREPARED, version.trim_start_matches('v')].concat()
+}
 
 /// `key=value`. Hosts that have the same one share it.
 pub(super) type Label = Arc<str>;
@@ -129,9 +135,11 @@ impl Candidate {
         let group = host.annotation(names::MACHINE_GROUP).map(|group| (GROUP, group));
         let findings = preflight::findings(&host.status.report).into_iter().flatten();
         let features = host.agent_features();
+        let labels = labels.chain([architecture]).chain(group).map(|(key, value)| label(key, value));
+        let prepared = host.agent().into_iter().flat_map(|agent| &agent.prepared_versions);
         Self {
             name: host.name().into(),
-            labels: labels.chain([architecture]).chain(group).map(|(key, value)| label(key, value)).collect(),
+            labels: labels.chain(prepared.map(|version| label(&prepared_key(version), ""))).collect(),
             capacity: host.status.report.capacity.amounts(),
             gpus: [NVIDIA, AMD].map(|vendor| host.status.report.hardware.count_gpus(vendor).try_into().unwrap_or(0)),
             addresses: host.interface_addresses().collect(),
@@ -156,6 +164,21 @@ impl Candidate {
     /// Whether the machine could have the host, were it free.
     pub fn suits(&self, request: &HostRequest) -> bool {
         self.is_selected(request) && self.unmet_requirement(request).is_none()
+    }
+
+    /// Whether the host has the machine's Kubernetes version in its cache.
+    pub fn is_prepared_for(&self, request: &HostRequest) -> bool {
+        self.label(&request.prepared_key).is_some()
+    }
+
+    /// Two servers of one model differ a little in the memory and the storage that they report.
+    pub(super) fn is_as_small_as(&self, other: &Self) -> bool {
+        let is_near = |(own, theirs): (&u64, u64)| *own <= theirs.saturating_add(theirs / 50);
+        self.no_heartbeats == other.no_heartbeats && self.capacity.iter().zip(other.capacity).all(is_near)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn architecture(&self) -> &str {
@@ -242,7 +265,7 @@ impl Candidate {
 
     /// Whether the two have the same labels, capacity and abilities, whatever their claims.
     pub(super) fn has_same_inventory(&self, other: &Self) -> bool {
-        let is_own = |label: &&Label| value_of(label, GROUP).is_none();
+        let is_own = |label: &&Label| value_of(label, GROUP).is_none() && !label.starts_with(PREPARED);
         (self.capacity, self.gpus, self.installation, &self.failed_checks)
             == (other.capacity, other.gpus, other.installation, &other.failed_checks)
             && self.labels.iter().filter(is_own).eq(other.labels.iter().filter(is_own))

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::filter::prepared_key;
 use crate::api::{
     cluster_network::ClusterRange,
     core::Machine,
@@ -15,6 +16,8 @@ pub struct HostRequest {
     pub(super) requirements: HostRequirements,
     pub(super) min_capacity: [u64; 3],
     version: Option<Minor>,
+    /// The key under which hosts that have the Machine's version in their cache are indexed.
+    pub(super) prepared_key: String,
     control_plane: bool,
     pub failure_domain: FailureDomain,
     /// An address that the host must have.
@@ -52,6 +55,7 @@ impl HostRequest {
             requirements: requirements.clone(),
             min_capacity: requirements.min_resources.amounts(),
             version: machine.spec.version.parse().ok(),
+            prepared_key: prepared_key(machine.kubernetes_version()),
             control_plane: machine.is_control_plane(),
             ..Self::default()
         }

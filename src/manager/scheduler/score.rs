@@ -10,9 +10,25 @@ use super::{
 use crate::api::machine::HostReuse;
 
 /// The best host for a machine: a predecessor's, then one that spreads the group, then the smallest, so that big hosts
-/// stay free. It fits now, or else is worth waiting for.
+/// stay free, then one that is prepared. It fits now, or else is worth waiting for.
 pub fn choose<'a>(hosts: &'a HostIndex, request: &HostRequest) -> Option<&'a Candidate> {
-    predecessors_host(hosts, request).or_else(|| spreading(hosts, request)).or_else(|| smallest(hosts, request))
+    predecessors_host(hosts, request).or_else(|| {
+        let best = spreading(hosts, request).or_else(|| smallest(hosts, request))?;
+        prepared_equal(hosts, request, best).or(Some(best))
+    })
+}
+
+/// A host that is as good as `best`, and need not download the Machine's Kubernetes version.
+fn prepared_equal<'a>(hosts: &'a HostIndex, request: &HostRequest, best: &Candidate) -> Option<&'a Candidate> {
+    let domain = &request.failure_domain;
+    let is_equal = |host: &Candidate| {
+        host.is_as_small_as(best)
+            && (!domain.spreads() || host.label(&domain.label) == best.label(&domain.label))
+            && (host.overlap(request).is_none() || best.overlap(request).is_some())
+    };
+    let shortlist = hosts.shortlist(request, Some((&request.prepared_key, ""))).map(|host| &**host);
+    let mut with_no_more_cpus = shortlist.take_while(|host| host.capacity[0] <= best.capacity[0]);
+    with_no_more_cpus.find(|host| host.is_prepared_for(request) && is_equal(host) && host.fits(request))
 }
 
 /// A host whose subnets overlap the cluster's ranges comes after every other, even where it is allowed.

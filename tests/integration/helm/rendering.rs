@@ -31,6 +31,10 @@ async fn objects(run: Run) -> Result<BTreeMap<String, Value>> {
 fn unmarked(mut object: Value) -> Value {
     let is_crd = object["kind"] == "CustomResourceDefinition";
     object["status"] = Value::Null;
+    // clusterctl takes these kinds for namespaced, and the API server drops the field.
+    if text(&object["apiVersion"]).starts_with("flowcontrol.") {
+        object["metadata"]["namespace"] = Value::Null;
+    }
     if object["kind"] == "Deployment" && object["spec"]["strategy"].is_null() {
         object["spec"]["strategy"] = json!({});
     }
@@ -49,8 +53,8 @@ fn unmarked(mut object: Value) -> Value {
 
 /// Flux drops symbolic links from a Git checkout.
 async fn the_chart_has_current_copies_and_no_links() -> Result<()> {
-    let script = "find charts -type l; for directory in crds config/monitoring config/rbac config/webhook; do \
-                  diff -r -x kustomization.yaml $directory charts/byoh/manifests/${directory##*/}; done";
+    let script = "find charts -type l; for directory in crds config/flow-control config/monitoring config/rbac \
+                  config/webhook; do diff -r -x kustomization.yaml $directory charts/byoh/manifests/${directory##*/}; done";
     let output = std::process::Command::new("sh").args(["-c", script]).current_dir(checkout("")).output()?;
     assert_eq!(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()), "", "run `make chart`");
     Ok(())
@@ -96,6 +100,7 @@ async fn each_value_reaches_its_place() -> Result<()> {
         "serviceMonitor": {"enabled": true, "labels": {"release": "1"}},
         "prometheusRule": {"enabled": true, "labels": {"release": "2"}},
         "grafanaDashboard": {"enabled": true},
+        "flowControl": {"enabled": false},
     });
     let in_pod = in_pod.as_object().into_iter().flatten();
     in_pod.clone().for_each(|(field, value)| values[field] = value.clone());
@@ -132,6 +137,8 @@ async fn each_value_reaches_its_place() -> Result<()> {
         selects(&service["spec"]["selector"], &json!(pod)) && selects(&budget["selector"]["matchLabels"], &json!(pod))
     );
     assert_eq!(all["ClusterRoleBinding byoh-manager-rolebinding"]["subjects"][0]["namespace"], "123");
+
+    assert!(!all.contains_key("FlowSchema byoh-agents"));
 
     let shipped = |file: &str| std::fs::read_to_string(checkout("config/monitoring").join(file));
     let (rule, dashboard) = (&all["PrometheusRule byoh"], &all["ConfigMap byoh-dashboard"]);

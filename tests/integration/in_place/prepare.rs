@@ -3,11 +3,11 @@
 use anyhow::Result;
 use byoh_lab::{KUBERNETES, Mirror, client};
 use kube::api::{Patch, PatchParams};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::support::{SKIP, Site, condition, text};
+use crate::support::{CLUSTER, JOIN, SKIP, Site, cloud_config, condition, text};
 
-tests![a_free_host_prepares_a_version_once];
+tests![a_free_host_prepares_a_version_once, spare_hosts_prepare_and_are_preferred];
 
 async fn a_free_host_prepares_a_version_once() -> Result<()> {
     let (site, mirror) = (Site::empty(crate::shared().await?, "prepare").await?, Mirror::start().await?);
@@ -65,4 +65,28 @@ async fn a_free_host_prepares_a_version_once() -> Result<()> {
         Ok(())
     })
     .await
+}
+
+async fn spare_hosts_prepare_and_are_preferred() -> Result<()> {
+    let (site, mirror) = (Site::new("spares").await?, Mirror::start().await?);
+    site.apply("K8sInstallerConfigTemplate", "t", json!({"spec": {"template": {"spec": mirror.installer_spec()}}}))
+        .await?;
+    // The first by name is the one that would otherwise be chosen.
+    let other = site.enroll(site.boot("a").await?, &[]).await?;
+    let spare = site.enroll(site.boot("b").await?, &["--label=pool=workers"]).await?;
+    let installer = json!({"kind": "K8sInstallerConfigTemplate", "name": "t"});
+    let of_pool = json!({"installerRef": installer, "selector": {"matchLabels": {"pool": "workers"}}});
+    site.machine_without_data(CLUSTER, "gated", of_pool).await?;
+    site.patch("ByoCluster", CLUSTER, json!({"spec": {"prepareSpareHosts": true}})).await?;
+
+    let is_prepared = |it: &Value| it["status"]["agent"]["preparedVersions"] == json!([KUBERNETES]);
+    site.until("ByoHost", &spare.name, "is prepared", |it| is_prepared(it) && it["spec"]["operation"].is_null())
+        .await?;
+    site.until_gone("Secret", &format!("byoh-host-{}-operation-plan", spare.name)).await?;
+    assert!(!is_prepared(&site.until_phase(&other.name, "Available").await?));
+
+    site.machine("any", json!({"installerRef": installer}), &cloud_config(&[JOIN])).await?;
+    let picked = site.until("ByoMachine", "any", "has a host", |it| it["spec"]["pick"].is_object()).await?;
+    assert_eq!(picked["spec"]["pick"]["host"], spare.name);
+    site.delete("Machine", "any").await
 }

@@ -23,11 +23,15 @@ use crate::{
 fn awaiting_plan(host: &ByoHost) -> Option<&Operation> {
     let is_running = host.operation_answer().is_none_or(|answer| answer.phase == OperationPhase::Running);
     let is_asked = |it: &&Operation| it.kubernetes_version().is_some() && host.check_operation(it.r#type).is_ok();
-    host.spec.operation.as_ref().filter(|it| is_running && is_asked(it) && !has_lost_its_claim(host, it))
+    host.spec.operation.as_ref().filter(|it| is_running && is_asked(it) && !is_obsolete(host, it))
 }
 
-fn has_lost_its_claim(host: &ByoHost, operation: &Operation) -> bool {
-    !operation.claim_id.is_empty() && host.spec.claim.as_ref().is_none_or(|claim| claim.holder.id != operation.claim_id)
+/// It was for a claim that has ended, or for a spare host that has been claimed.
+fn is_obsolete(host: &ByoHost, operation: &Operation) -> bool {
+    match host.holder() {
+        Some(_) if operation.is_for_spare() => true,
+        holder => !operation.claim_id.is_empty() && holder.is_none_or(|holder| holder.id != operation.claim_id),
+    }
 }
 
 /// The plan's Secret, once the manager has made it and for as long as the host may read it.
@@ -60,7 +64,7 @@ pub async fn update(ctx: &Context, host: &mut ByoHost) -> Result<Option<String>>
             (None, _) => {}
         }
     }
-    let operation = host.spec.operation.clone().filter(|it| !has_lost_its_claim(host, it));
+    let operation = host.spec.operation.clone().filter(|it| !is_obsolete(host, it));
     let plan_secret = if is_needed { key.name.into() } else { String::new() };
     host.spec.operation = operation.map(|operation| Operation { plan_secret, ..operation });
     Ok(None)

@@ -88,6 +88,22 @@ fn the_smallest_host_that_fits_wins_and_then_the_first_by_name() {
 }
 
 #[test]
+fn among_equal_hosts_a_prepared_one_wins() {
+    let with =
+        |memory, versions: &[&str]| host(memory, |host| host["status"]["agent"]["preparedVersions"] = json!(versions));
+    for (second, expected) in [
+        (with("16Gi", &["1.33.1", "1.34.3"]), "b"),
+        (with("16400Mi", &["v1.34.3"]), "b"),
+        (with("16Gi", &["1.34.2"]), "a"),
+        (with("32Gi", &["1.34.3"]), "a"),
+        (in_state(FilterReason::Claimed, &with("16Gi", &["1.34.3"])), "a"),
+    ] {
+        let machine = json!({"spec": {"version": "v1.34.3+build"}});
+        assert_eq!(choice_for(vec![with("16Gi", &[]), second], json!({}), machine), Ok(expected.into()));
+    }
+}
+
+#[test]
 fn a_host_on_the_clusters_own_ranges_is_refused_by_a_new_cluster_and_taken_last_by_any() {
     let on = |memory: &str, cidr: &str| {
         let interface = json!({"macAddr": "", "connected": true, "ipAddrs": ["fe80::1/64", cidr]});
