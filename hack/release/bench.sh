@@ -16,8 +16,8 @@ done
     # It shares the processors with what it measures, so it is optimised too. With --workspace it needs no second
     # build of the dependencies.
     use_target "$target"
-    cargo clean --quiet --release --target "$target" --package byoh-lab
-    cargo build --release --locked --target "$target" --workspace --bin byoh-lab
-    install "$CARGO_TARGET_DIR/$target/release/byoh-lab" dist/bench/
+    cargo clean --quiet --release --target "$target" --package byoh-herd --package byoh-lab
+    cargo build --release --locked --target "$target" --workspace --bin byoh-herd --bin byoh-lab
+    install "$CARGO_TARGET_DIR/$target"/release/byoh-{herd,lab} dist/bench/
 )
 exec dist/bench/byoh-lab bench "$@"

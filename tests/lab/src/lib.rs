@@ -89,6 +89,7 @@ mod cgroup;
 mod helm;
 mod host;
 mod kubernetes;
+pub mod link;
 mod management;
 mod mirror;
 mod namespaces;
@@ -96,6 +97,7 @@ mod network;
 mod paths;
 mod portable;
 mod process;
+mod program;
 pub mod registry;
 mod story;
 mod wait;
@@ -116,6 +118,7 @@ pub use paths::{
     KUBERNETES, NEWEST_KUBERNETES, OLD_KUBERNETES, SYSTEM_PATH, V1BETA1_VERSION, binary, checkout, scratch, unique,
 };
 pub use process::{Output, Run};
+pub use program::Program;
 pub use registry::REGISTRY;
 pub use story::Story;
 pub use wait::{eventually, eventually_within};

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use crate::{GATEWAY, REGISTRY, paths};
+use crate::{GATEWAY, REGISTRY, link, paths};
 
 pub struct Mirror {
     address: SocketAddr,
@@ -38,7 +38,7 @@ impl Mirror {
                 let arm64 = paths::tool(&format!("arm64-mirror{}", url.path()));
                 file.extend(tokio::fs::read(arm64).await.unwrap_or_default());
             }
-            Ok(file)
+            Ok(link::send(file.into()))
         };
         Ok(Self {
             address: listener.local_addr()?,

@@ -13,7 +13,7 @@ use axum::routing::get;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 
-use crate::paths;
+use crate::{link, paths};
 
 /// It has Kubernetes' images for both versions, `busybox:lab` and `kube-vip:stand-in`.
 pub const REGISTRY: &str = "10.77.0.1:5000";
@@ -53,5 +53,5 @@ async fn fetch(Path((name, kind, reference)): Path<(String, String, String)>) ->
     let content = read(&format!("blobs/{digest}")).await.ok_or(StatusCode::NOT_FOUND)?;
     let media_type =
         if kind == "manifests" { "application/vnd.oci.image.manifest.v1+json" } else { "application/octet-stream" };
-    Ok(([("Content-Type", media_type.to_owned()), ("Docker-Content-Digest", digest)], content))
+    Ok(([("Content-Type", media_type.to_owned()), ("Docker-Content-Digest", digest)], link::send(content)))
 }

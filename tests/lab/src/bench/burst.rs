@@ -35,15 +35,7 @@ pub async fn run(table: &mut Table, claims: u32) -> Result<()> {
     let end = writes.iter().map(|write| write.answered).max().context("the manager wrote nothing")?;
     let took = Duration::try_from(end.duration_since(start))?;
 
-    let ratio = took.div_duration_f64(baseline);
-    table.add(
-        Row::new(
-            format!("{0} machines claim {0} hosts", count(claims)),
-            format!("{}, {ratio:.2} times the baseline", time(took)),
-        )
-        .baseline(format!("{}: {} plain patches from {CLIENTS} clients", time(baseline), count(patches)))
-        .goal(format!("{GOAL} times"), ratio <= GOAL),
-    );
+    table.add(against_patches(format!("{0} machines claim {0} hosts", count(claims)), took, patches, baseline));
     let (each, cpu) = (writes.len() as f64 / f64::from(claims), Process::manager()?.cpu()? / claims);
     table.add(Row::new("The manager's cost of each claim", format!("{each:.2} writes, {} of CPU", time(cpu))));
     let most = most_at_once(&writes);
@@ -53,6 +45,14 @@ pub async fn run(table: &mut Table, claims: u32) -> Result<()> {
             .baseline(format!("{}: beside the plain patches", time(percentile(&reads_beside_patches, 50)))),
     );
     Ok(())
+}
+
+/// For work that is to take little longer than the API server does for as many plain patches as it has writes.
+pub fn against_patches(work: String, took: Duration, patches: u32, baseline: Duration) -> Row {
+    let ratio = took.div_duration_f64(baseline);
+    Row::new(work, format!("{}, {ratio:.2} times the baseline", time(took)))
+        .baseline(format!("{}: {} plain patches from {CLIENTS} clients", time(baseline), count(patches)))
+        .goal(format!("{GOAL} times"), ratio <= GOAL)
 }
 
 /// Changes one field of a machine or of a host's status, in turn. No webhook is called for either.

@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::site::{self, Site, each};
 use super::table::{Row, Table, count, time};
 use super::usage::Process;
-use super::{heartbeat, latency};
+use super::{ctl, heartbeat, latency};
 
 const MIB_FOR_HOSTS: f64 = 60.0;
 const MIB_WITH_MACHINES: f64 = 100.0;
@@ -38,6 +38,7 @@ pub async fn run(table: &mut Table, hosts: u32) -> Result<()> {
         many = heartbeat::measure(table, &site, hosts).await?;
     }
     heartbeat::advise(table, few, many);
+    ctl::read(table, &site, hosts).await?;
 
     site.add_machines(0..hosts / 2).await?;
     site.until_claimed(hosts / 2).await?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use byoh_lab::{KUBERNETES, Management, Options, RealHost, Workload, eventually};
 
+use super::join::agents_steps;
 use super::table::{Row, Table, time};
 
 const WARM_ROUNDS: usize = 5;
@@ -38,9 +39,7 @@ pub async fn run(table: &mut Table) -> Result<()> {
 
 /// By the agent's log, the time from each installation's start to the step that follows it.
 async fn installations(host: &RealHost) -> Result<Vec<Duration>> {
-    let log = host.run("journalctl --unit byoh-hostagent --output short-unix --no-pager").ok().await?;
-    let steps: Vec<_> = log.lines().filter(|line| line.contains(" step: ")).collect();
-    let time = |line: &str| anyhow::Ok(Duration::try_from_secs_f64(line.split(' ').next().unwrap_or(line).parse()?)?);
-    let installations = steps.windows(2).filter(|pair| pair[0].contains(" step: Install"));
-    installations.map(|pair| Ok(time(pair[1])?.saturating_sub(time(pair[0])?))).collect()
+    let steps = agents_steps(host).await?;
+    let installations = steps.windows(2).filter(|pair| pair[0].1 == "Install");
+    installations.map(|pair| Ok(pair[1].0.duration_since(pair[0].0).try_into()?)).collect()
 }

@@ -2,16 +2,20 @@
 
 mod agent;
 mod burst;
+mod ctl;
 mod fleet;
 mod heartbeat;
+mod herd;
 mod install;
+mod join;
 mod latency;
 mod site;
 mod table;
+mod upgrade;
 mod usage;
 mod webhook;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
@@ -28,6 +32,12 @@ pub struct Settings {
     /// The size of the fleet. Half of it gets machines
     #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(500..=100_000))]
     hosts: u32,
+    /// The size of the herd, and of the move
+    #[arg(long, default_value_t = 2000, value_parser = value_parser!(u32).range(10..=10_000))]
+    agents: u32,
+    /// For how long the herd is watched when settled, and its API server is away
+    #[arg(long, default_value_t = 300, value_parser = value_parser!(u64).range(40..))]
+    outage_seconds: u64,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -42,6 +52,14 @@ enum Part {
     Agent,
     /// The built-in installer
     Install,
+    /// From a Machine to a Ready Node, on real hosts behind a slow link
+    Join,
+    /// A one-node cluster's upgrade in place, behind that link
+    Upgrade,
+    /// Thousands of agents enroll, settle and lose their API server
+    Herd,
+    /// `byohctl move`
+    Move,
 }
 
 pub async fn run(settings: Settings) -> Result<()> {
@@ -55,6 +73,10 @@ pub async fn run(settings: Settings) -> Result<()> {
             Part::Webhook => webhook::run(&mut table).await,
             Part::Agent => agent::run(&mut table).await,
             Part::Install => install::run(&mut table).await,
+            Part::Join => join::run(&mut table).await,
+            Part::Upgrade => upgrade::run(&mut table).await,
+            Part::Herd => herd::run(&mut table, settings.agents, Duration::from_secs(settings.outage_seconds)).await,
+            Part::Move => ctl::move_hosts(&mut table, settings.agents).await,
         };
         ran.with_context(|| format!("measuring {part:?}"))?;
     }

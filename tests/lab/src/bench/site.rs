@@ -68,7 +68,11 @@ impl Site {
     /// A management cluster with one workload cluster, and no controllers of Cluster API's to compete with ours.
     pub async fn start() -> Result<Self> {
         let manager_args = vec![format!("--host-offline-after={OFFLINE_AFTER_SECONDS}s")];
-        let management = Management::start(Options { manager_args, ..Options::default() }).await?;
+        Self::start_with(Options { manager_args, ..Options::default() }).await
+    }
+
+    pub async fn start_with(options: Options) -> Result<Self> {
+        let management = Management::start(options).await?;
         let site = Self { admin: management.client(), management };
         site.stop_cluster_api().await?;
         site.add_cluster().await?;
@@ -241,6 +245,25 @@ impl Site {
     pub async fn until_claimed(&self, claims: u32) -> Result<()> {
         self.until_done(("byohosts", r#""phase":"Provisioning""#), claims).await?;
         self.until_done(("byomachines", r#""type":"Hostname""#), claims).await
+    }
+
+    /// The time for so many changes of one field in the hosts' status. It stops the manager.
+    pub async fn plain_patches(&self, patches: u32, hosts: u32) -> Result<Duration> {
+        self.management.manager().stop().await?;
+        let start = Instant::now();
+        let change = async |number: u32| {
+            let status = path(OURS, &format!("byohosts/{}/status", host_name(number % hosts)));
+            patch(&self.admin, &status, json!({"status": {"agentVersion": format!("v0.7.{number}-bench")}})).await
+        };
+        each(0..patches, change).await?;
+        Ok(start.elapsed())
+    }
+
+    /// How many writes of anyone's the API server has accepted in that time. Reviews store nothing, and do not count.
+    pub fn stored_writes(&self, start: Timestamp, end: Timestamp) -> Result<u32> {
+        let counts =
+            |it: &&Write| (start..end).contains(&it.received) && it.code < 300 && !it.resource.ends_with("reviews");
+        Ok(self.management.writes()?.iter().filter(counts).count().try_into()?)
     }
 
     /// What the manager has written since then, or tried to, apart from its own Lease.

@@ -42,6 +42,13 @@ impl Process {
         Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
     }
 
+    /// The bytes that its network namespace has sent and received, with their Ethernet headers.
+    pub fn traffic(&self) -> Result<u64> {
+        let devices = fs::read_to_string(self.0.join("net/dev"))?;
+        let counters = devices.lines().find_map(|line| line.trim().strip_prefix("eth0:")).context("no eth0")?;
+        Ok(counters.split_whitespace().step_by(8).map(str::parse::<u64>).sum::<Result<u64, _>>()?)
+    }
+
     /// The established TCP connections of its network namespace.
     pub fn connections(&self) -> Result<usize> {
         let v6 = fs::read_to_string(self.0.join("net/tcp6")).unwrap_or_default();

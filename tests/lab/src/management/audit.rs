@@ -1,4 +1,4 @@
-//! The API server's record of writes.
+//! The API server's record of all writes, and of the agents' reads.
 
 use std::fs;
 use std::path::Path;
@@ -14,9 +14,16 @@ omitStages: [RequestReceived]
 rules:
   - level: Metadata
     verbs: [create, update, patch, delete, deletecollection]
+  - level: Metadata
+    userGroups: ['byoh:agents']
+    verbs: [get, list]
+  - level: Metadata
+    userGroups: ['byoh:agents']
+    verbs: [watch]
+    omitStages: [ResponseComplete]
 ";
 
-/// One write request, refused or not. What does not apply is empty.
+/// One request, refused or not. What does not apply is empty.
 #[derive(Clone, Debug)]
 pub struct Write {
     pub user: String,

@@ -139,7 +139,7 @@ impl ControlPlane {
         self.programs.ends_with(format!("kubernetes-{}", paths::OLDEST_KUBERNETES))
     }
 
-    pub(super) fn writes(&self) -> Result<Vec<audit::Write>> {
+    pub(super) fn requests(&self) -> Result<Vec<audit::Write>> {
         audit::read(&audit_log(&self.name))
     }
 }

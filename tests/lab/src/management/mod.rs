@@ -228,7 +228,16 @@ impl Management {
 
     /// Every write request so far, oldest first.
     pub fn writes(&self) -> Result<Vec<Write>> {
-        self.cluster.writes()
+        let mut requests = self.cluster.requests()?;
+        requests.retain(|request| !["get", "list", "watch"].contains(&request.verb.as_str()));
+        Ok(requests)
+    }
+
+    /// Their reads too. A watch that is refused is missing.
+    pub fn requests_of_agents(&self) -> Result<Vec<Write>> {
+        let mut requests = self.cluster.requests()?;
+        requests.retain(|request| request.user.starts_with("byoh:agent:"));
+        Ok(requests)
     }
 
     /// Creates a namespace whose name starts with `prefix`, and returns the name.
