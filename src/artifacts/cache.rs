@@ -24,7 +24,7 @@ pub const BOUND: u64 = 1 << 30;
 /// Its name carries the format: an entry of another is fetched anew.
 const INDEX: &str = "programs.v1.json";
 /// Followed by a Kubernetes version, it names a file that lists the entries of that version.
-const VERSION_PREFIX: &str = "version-";
+pub const VERSION_PREFIX: &str = "version-";
 
 pub struct Cache {
     directory: PathBuf,

@@ -260,9 +260,11 @@ async fn the_cache_drops_what_was_used_longest_ago_and_never_what_is_wanted() {
         let then = std::time::UNIX_EPOCH + std::time::Duration::from_secs(day * 86_400);
         fs::File::open(binary.path.ancestors().nth(2).unwrap()).unwrap().set_modified(then).unwrap();
     }
+    assert_eq!(prepared_versions(host.directory.path()), [plan.kubernetes_version.as_str()]);
     host.content(&plan, Kubeadm).await;
     host.content(&plan, Kubectl).await;
     assert_eq!(kept(&host), ["kubeadm", "kubectl"]);
+    assert_eq!(prepared_versions(host.directory.path()), [""; 0], "the kubelet is gone");
     host.bound = 1;
     assert_eq!(host.content(&plan, Kubelet).await, long_file());
     assert_eq!(kept(&host), ["kubelet"]);

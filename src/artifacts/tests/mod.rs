@@ -110,6 +110,7 @@ impl Host {
     fn cached(&self) -> Vec<String> {
         let entries = std::fs::read_dir(self.directory.path().join("releases")).unwrap();
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.retain(|name| !name.starts_with(cache::VERSION_PREFIX));
         names.sort();
         names
     }

@@ -140,6 +140,11 @@ spec:
                   The default for spec.mirror in this cluster's K8sInstallerConfigs that set
                   neither mirror nor bundleRepo. A ClusterClass can patch this field, but not those.
                 type: string
+              prepareSpareHosts:
+                description: >-
+                  Has the free hosts that suit this cluster's ByoMachineTemplates download its
+                  Kubernetes version, three at a time, so that a new Machine need not wait for that.
+                type: boolean
               replacementNoticeSeconds:
                 description: "Under InPlace: for how long the replacement of a machine is announced, when a change cannot be made in place. By default 600."
                 format: int32

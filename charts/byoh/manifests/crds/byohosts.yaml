@@ -347,7 +347,7 @@ spec:
                     format: date-time
                     type: string
                   requestedBy:
-                    description: "What has asked for it, unless that is an upgrade in place: byohctl, or ByoMaintenance and a name."
+                    description: "What has asked for it, unless that is an upgrade in place: byohctl, prepareSpareHosts, or ByoMaintenance and a name."
                     type: string
                   restoreEtcd:
                     description: One host's part in one step of `byohctl etcd restore`.
@@ -785,6 +785,13 @@ spec:
                           back, if there are any.
                         type: string
                     type: object
+                  preparedVersions:
+                    description: "While the host is free: the Kubernetes versions whose files are in its cache."
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 16
+                    type: array
                   released:
                     description: The ID of the last claim whose release the agent has completed.
                     type: string
