@@ -283,6 +283,7 @@ fn byo_machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMachine>,
     enqueue_legacy_hosts_of(ctx, key);
     ctx.queues.machines.add(key.clone());
     ctx.queues.installer_configs.add(key.clone());
+    enqueue_spares(ctx, key);
 }
 
 fn maintenance_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMaintenance>, new: Option<&ByoMaintenance>) {

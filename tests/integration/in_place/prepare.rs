@@ -5,7 +5,7 @@ use byoh_lab::{KUBERNETES, Mirror, client};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
-use crate::support::{CLUSTER, JOIN, SKIP, Site, cloud_config, condition, text};
+use crate::support::{CLUSTER, JOIN, OURS, SKIP, Site, cloud_config, condition, text};
 
 tests![a_free_host_prepares_a_version_once, spare_hosts_prepare_and_are_preferred];
 
@@ -74,7 +74,7 @@ async fn spare_hosts_prepare_and_are_preferred() -> Result<()> {
     // The first by name is the one that would otherwise be chosen.
     let other = site.enroll(site.boot("a").await?, &[]).await?;
     let spare = site.enroll(site.boot("b").await?, &["--label=pool=workers"]).await?;
-    let installer = json!({"kind": "K8sInstallerConfigTemplate", "name": "t"});
+    let installer = json!({"apiVersion": OURS, "kind": "K8sInstallerConfigTemplate", "name": "t"});
     let of_pool = json!({"installerRef": installer, "selector": {"matchLabels": {"pool": "workers"}}});
     site.machine_without_data(CLUSTER, "gated", of_pool).await?;
     site.patch("ByoCluster", CLUSTER, json!({"spec": {"prepareSpareHosts": true}})).await?;
