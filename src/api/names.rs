@@ -46,6 +46,8 @@ pub const NODE_CONFIG: &str = "byoh.infrastructure.cluster.x-k8s.io/node-config"
 /// of a skip-remediation annotation that the manager has set. On a Machine it is empty for an upgrade, and otherwise
 /// names the ByoMaintenance.
 pub const DISRUPTED: &str = "byoh.infrastructure.cluster.x-k8s.io/disrupted";
+/// On a disrupted Machine: when the manager last changed it to have KubeadmControlPlane inspect its node again.
+pub const INSPECTION_REQUESTED_AT: &str = "byoh.infrastructure.cluster.x-k8s.io/inspection-requested-at";
 /// On a ByoHost: the lock of the ByoMaintenance that is at work on it, as JSON.
 pub const MAINTENANCE: &str = "byoh.infrastructure.cluster.x-k8s.io/maintenance";
 /// On a ByoMaintenance: which hosts are done, as JSON.

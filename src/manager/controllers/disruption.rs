@@ -2,7 +2,7 @@
 //!
 //! The Machine is marked before anything else is changed and unmarked last, so either half can be repeated after a crash.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::{
     Api,
     api::{ListParams, Patch},
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::context::Context;
 use crate::{
-    api::{Object, core::Machine, names},
+    api::{Object, condition::ConditionStatus, core::Machine, names},
     manager::{
         runtime::{ObjectKey, Result, WithStep, patch_params},
         workload::WorkloadCluster,
@@ -21,6 +21,7 @@ use crate::{
 
 /// KubeadmControlPlane reads the date again once this is gone.
 const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
+const INSPECTION_INTERVAL: SignedDuration = SignedDuration::from_secs(15);
 
 /// `Err` says what the step still waits for.
 pub type Progress = Result<(), String>;
@@ -95,7 +96,28 @@ pub async fn end(ctx: &Context, machine: &Machine, version: Option<&str>) -> Res
         return Ok(Err(waiting));
     }
     let shield = machine.annotation(names::SKIP_REMEDIATION).filter(|value| *value != names::DISRUPTED);
-    annotate(ctx, machine, json!({names::DISRUPTED: null, names::SKIP_REMEDIATION: shield})).await.map(Ok)
+    let unmarked =
+        json!({names::DISRUPTED: null, names::INSPECTION_REQUESTED_AT: null, names::SKIP_REMEDIATION: shield});
+    annotate(ctx, machine, unmarked).await.map(Ok)
+}
+
+/// KubeadmControlPlane reports etcd's health as Unknown while a Node has the taint `unreachable`, and does not notice
+/// when that goes. Any change to the Machine makes it look again.
+pub async fn request_inspection_if_due(ctx: &Context, machine: &Machine) -> Result<()> {
+    let now = Timestamp::now();
+    if !is_inspection_due(machine, now) {
+        return Ok(());
+    }
+    annotate(ctx, machine, json!({names::INSPECTION_REQUESTED_AT: format!("{now:.0}")})).await
+}
+
+fn is_inspection_due(machine: &Machine, now: Timestamp) -> bool {
+    let mut of_etcd = machine.status.conditions.iter().filter(|it| it.r#type.starts_with("Etcd"));
+    let last = machine.annotation(names::INSPECTION_REQUESTED_AT).and_then(|time| time.parse().ok());
+    cause(machine).is_some()
+        && !machine.is_deleting()
+        && of_etcd.any(|it| it.status == ConditionStatus::Unknown)
+        && last.is_none_or(|last| now.duration_since(last).abs() >= INSPECTION_INTERVAL)
 }
 
 /// Has KubeadmControlPlane learn that the Machine's certificates are new.
@@ -119,4 +141,29 @@ pub async fn annotate(ctx: &Context, machine: &Machine, annotations: serde_json:
 
 fn machines(ctx: &Context, namespace: &str) -> Api<Machine> {
     Api::namespaced_with(ctx.client.clone(), namespace, &ctx.core_version)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_inspection_is_requested_while_a_disrupted_members_health_is_unknown() {
+        let now = "2026-01-01T00:01:00Z".parse().unwrap();
+        for (mark, health, last, is_due) in [
+            (names::DISRUPTED, "Unknown", "", true),
+            (names::DISRUPTED, "Unknown", "2026-01-01T00:00:45Z", true),
+            (names::DISRUPTED, "Unknown", "2026-01-01T00:00:46Z", false),
+            (names::DISRUPTED, "Unknown", "2027-01-01T00:00:00Z", true),
+            (names::DISRUPTED, "False", "", false),
+            (names::DISRUPTED, "True", "", false),
+            ("example.org/other", "Unknown", "", false),
+        ] {
+            let machine = json!({
+                "metadata": {"annotations": {mark: "job", names::INSPECTION_REQUESTED_AT: last}},
+                "status": {"conditions": [{"type": "EtcdPodHealthy", "status": health}]},
+            });
+            assert_eq!(is_inspection_due(&serde_json::from_value(machine.clone()).unwrap(), now), is_due, "{machine}");
+        }
+    }
 }

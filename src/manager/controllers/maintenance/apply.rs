@@ -32,6 +32,9 @@ pub enum Outcome {
 }
 
 pub async fn step(ctx: &Context, work: &Work, step: Step) -> Result<Outcome> {
+    if let Some(node) = work.marked_node().filter(|_| !work.is_paused && matches!(step, Step::Wait(_))) {
+        disruption::request_inspection_if_due(ctx, &node.machine).await?;
+    }
     Ok(match step {
         Step::Wait(waiting) => Outcome::Going(waiting),
         Step::Mark => {

@@ -103,7 +103,12 @@ impl Applier<'_> {
             Step::Keep => Ok(()),
             Step::Clear => self.clear(member).await,
             Step::Record(node) => self.record(byo_machine, Some(&node)).await.map(drop),
-            Step::Report(report) => self.report(byo_machine, Some(report)).await,
+            Step::Report(report) => {
+                if report.phase == UpgradePhase::Verifying {
+                    disruption::request_inspection_if_due(self.ctx, &member.machine).await?;
+                }
+                self.report(byo_machine, Some(report)).await
+            }
             Step::Request(operation, report) => {
                 self.update_host(member, |host| host.spec.operation = Some(*operation)).await?;
                 if report.is_some() { self.report(byo_machine, report).await } else { Ok(()) }
