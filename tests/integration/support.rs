@@ -300,11 +300,13 @@ impl<'a> Site<'a> {
         Ok(Member { name: host.name().to_lowercase(), host, flags, agent })
     }
 
-    /// An Available host whose agent has these flags.
+    /// An Available host whose agent has these flags. A machine that was waiting may have claimed it already.
     pub async fn host(&self, flags: &[&str]) -> Result<Member> {
         let member = self.enroll(self.boot("host").await?, flags).await?;
-        let online =
-            |host: &Value| host["status"]["phase"] == "Available" && condition(host, "Online")["status"] == "True";
+        let online = |host: &Value| {
+            (host["status"]["phase"] == "Available" || host["spec"]["claim"].is_object())
+                && condition(host, "Online")["status"] == "True"
+        };
         self.until("ByoHost", &member.name, "is Available", online).await.with_context(|| member.agent().log())?;
         Ok(member)
     }
