@@ -37,7 +37,7 @@ impl Installation<'_> {
     }
 }
 
-/// The output of a binary that changes nothing.
+/// The output of a binary that changes nothing which a release would undo.
 pub async fn ask(program: impl AsRef<Path>, arguments: &[&str]) -> Result<String, StepFailure> {
     let step = format!("`{} {}`", program.as_ref().display(), arguments.join(" "));
     let mut command = Command::new(program.as_ref());

@@ -6,6 +6,7 @@
 pub(super) mod binaries;
 pub(super) mod commands;
 pub mod containerd;
+mod images;
 mod kernel;
 mod kubelet;
 mod pre_install;

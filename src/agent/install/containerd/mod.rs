@@ -16,6 +16,7 @@ use super::{
     Installation,
     binaries::is_writable,
     commands::{ask, minor, on_path, version_in},
+    images::{pull_ahead, sandbox_image},
     pre_install::PreInstallState,
     read,
     systemd::{self, Unit},
@@ -157,9 +158,10 @@ pub async fn start(installation: &Installation<'_>, plan: &Plan, earlier: &PreIn
     if version.0 < 2 && minor(&plan.kubernetes_version) >= Some(NEEDS_CONTAINERD_2) {
         tracing::warn!("the host's containerd 1.{} does not support Kubernetes 1.36 and later; upgrade it", version.1);
     }
+    let sandbox_image = sandbox_image(plan, &earlier.bin_dir).await?;
     let settings = Settings {
         cni_dir: earlier.cni_dir.as_deref().and_then(Path::to_str),
-        sandbox_image: &sandbox_image(plan, &earlier.bin_dir).await?,
+        sandbox_image: &sandbox_image,
         registries: &plan.containerd.registries,
         is_ours,
         restricts_oom_score: is_ours && lacks_capability(&read("/proc/1/status")?, CAP_SYS_RESOURCE),
@@ -208,7 +210,9 @@ pub async fn start(installation: &Installation<'_>, plan: &Plan, earlier: &PreIn
         systemd::restart(installation, UNIT).await?;
     }
     started?;
-    check_cri(&program, &earlier.bin_dir, &socket).await
+    check_cri(&program, &earlier.bin_dir, &socket).await?;
+    tokio::spawn(pull_ahead(plan.clone(), earlier.bin_dir.clone(), socket, sandbox_image));
+    Ok(())
 }
 
 /// Gives containerd the sandbox image of the installed kubeadm, and changes nothing else. Pods outlive its restart.
@@ -231,20 +235,6 @@ pub async fn follow_kubeadm(
         }
     }
     if has_changed { systemd::restart(installation, UNIT).await } else { Ok(()) }
-}
-
-/// Only kubeadm knows the tag that goes with each Kubernetes version.
-async fn sandbox_image(plan: &Plan, bin_dir: &Path) -> Result<String, StepFailure> {
-    if let Some(image) = &plan.containerd.sandbox_image {
-        return Ok(image.clone());
-    }
-    let version = format!("--kubernetes-version=v{}", plan.kubernetes_version);
-    let repository = plan.containerd.image_repository.as_ref().map(|name| format!("--image-repository={name}"));
-    let question: Vec<_> = ["config", "images", "list", &version].into_iter().chain(repository.as_deref()).collect();
-    let images = ask(bin_dir.join("kubeadm"), &question).await?;
-    images.lines().find(|image| image.contains("/pause:")).map(str::to_owned).ok_or_else(|| {
-        StepFailure::new("choosing the sandbox image", "kubeadm lists none; set sandboxImage in the installer's config")
-    })
 }
 
 /// By the bounding set in the text of `/proc/<pid>/status`. Hosts that are containers themselves may lack some.

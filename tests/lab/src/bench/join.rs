@@ -148,6 +148,9 @@ impl Site<'_> {
                 ("create" | "patch", "machines") if write.code == 201 => {
                     events.push((write.received, "Machine".into()))
                 }
+                ("create", "secrets") if write.user.contains("kubeadm-bootstrap") => {
+                    events.push((write.received, "bootstrap data".into()))
+                }
                 ("create", "k8sinstallerconfigs") if write.user == MANAGER => {
                     events.push((write.received, "claimed".into()))
                 }
