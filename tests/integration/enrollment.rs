@@ -13,6 +13,7 @@ use crate::support::{SKIP, Site, condition, text};
 
 tests![
     it_needs_root_and_the_host_to_itself,
+    a_new_host_has_its_role_before_its_certificate,
     an_expired_or_revoked_token_ends_it,
     a_wrong_authority_ends_it,
     a_token_serves_its_own_namespace_alone,
@@ -49,6 +50,18 @@ async fn it_needs_root_and_the_host_to_itself() -> Result<()> {
         .await?;
     assert_eq!(host.run("stat -c %a /root/.byoh/config /var/lib/byoh/host.key").ok().await?, "600\n600\n");
     assert_eq!(host.agent().stop().await?.status.code(), Some(0));
+    Ok(())
+}
+
+async fn a_new_host_has_its_role_before_its_certificate() -> Result<()> {
+    let site = empty_site("order").await?;
+    let host = site.host(&[SKIP]).await?;
+    let writes = site.management.writes()?;
+    let stored = || writes.iter().filter(|it| it.code < 300);
+    let (binding, request) = (format!("byoh-host-{}", host.name), format!("byoh-agent-{}-", host.name));
+    let bound = stored().find(|it| it.resource == "rolebindings" && it.name == binding).context("no RoleBinding")?;
+    let approved = stored().find(|it| it.subresource == "approval" && it.name.starts_with(&request));
+    assert!(bound.answered < approved.context("no approval")?.received);
     Ok(())
 }
 

@@ -34,12 +34,18 @@ impl EnrollmentToken {
         let Some((username, namespace)) = username.zip(identity::token_namespace(request)) else {
             return Ok(Self::None);
         };
-        let tokens = ctx
-            .api::<BootstrapKubeconfig>(namespace)
-            .list(&ListParams::default())
-            .await
-            .step("list the BootstrapKubeconfigs of namespace", namespace)?;
-        let own = tokens.into_iter().find(|it| credentials::is_enrollment_token_of(it, username) && !it.is_deleting());
+        let is_own = |it: &BootstrapKubeconfig| credentials::is_enrollment_token_of(it, username) && !it.is_deleting();
+        // The cache only tells the name. That saves a list, for which a busy API server waits until its own cache is current.
+        let cache = &ctx.bootstrap_kubeconfigs.cache;
+        let mut keys = cache.keys().into_iter().filter(|key| *key.namespace == *namespace);
+        let tokens = match keys.find(|key| cache.get(key).as_ref().is_some_and(is_own)) {
+            Some(key) => Vec::from_iter(ctx.bootstrap_kubeconfigs.get_uncached(&key).await?),
+            None => {
+                let listed = ctx.api(namespace).list(&ListParams::default()).await;
+                listed.step("list the BootstrapKubeconfigs of namespace", namespace)?.items
+            }
+        };
+        let own = tokens.into_iter().find(is_own);
         // A ServiceAccount's token outlives its time while the manager is down.
         let asked = request.metadata.creation_timestamp.as_ref().map(|created| created.0);
         Ok(own

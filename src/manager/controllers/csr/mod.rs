@@ -35,6 +35,9 @@ use crate::{
 };
 
 pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
+    if waits_for_host_controller(&ctx, &key) {
+        return Ok(Action::AwaitChange);
+    }
     let requests = Api::<CertificateSigningRequest>::all(ctx.client.clone());
     let request = requests.get_opt(&key.name).await.step("get CertificateSigningRequest", &key)?;
     let Some(request) = request.filter(|request| PendingCsr::of(request).is_some()) else {
@@ -83,6 +86,9 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
                     // An agent without a journal exits at its first 403, so its Role must exist before its certificate.
                     if !host.agent_features().journal && host.spec.claim.is_none() {
                         access::grant(&ctx, &host, false).await?;
+                    } else if identity::is_undecided(&request) && host.status.phase.is_none() {
+                        // Each change of the ByoHost queues the request again.
+                        return Ok(Action::AwaitChange);
                     }
                 }
                 // The namespace does not exist or is terminating, or a policy refuses the host.
@@ -98,6 +104,14 @@ pub async fn reconcile(ctx: Arc<Context>, key: ObjectKey) -> Result<Action> {
     let mut conditions = vec![("Approved", message.as_str()), (RECORDED_CONDITION, &message)];
     conditions.extend(token.as_deref().map(|token| (TOKEN_CONDITION, token)));
     set_conditions(&requests, &request, &conditions).await
+}
+
+/// Whether the request's ByoHost is too new to have a `status.phase`, which is written after its Role. With its
+/// credentials any earlier, an agent would poll for access, and give up if thousands of hosts were ahead of it.
+fn waits_for_host_controller(ctx: &Context, request: &ObjectKey) -> bool {
+    let name = ctx.csrs.get(request).flatten().and_then(|pending| pending.host);
+    let host = name.and_then(|(namespace, name)| ctx.hosts.get(&ObjectKey::new(&namespace, &name)));
+    host.is_some_and(|host| ctx.manages(&host) && !host.is_moving_out() && host.status.phase.is_none())
 }
 
 async fn record_key(
@@ -118,10 +132,8 @@ async fn record_key(
         None => {
             wanted.metadata.name = Some(user.host.clone());
             wanted.metadata.labels.get_or_insert_default().extend(ctx.settings.watch_filter.label());
-            ctx.api(&user.namespace)
-                .create(&PostParams::default(), &wanted)
-                .await
-                .step("create ByoHost", ObjectKey::new(&user.namespace, &user.host))
+            let created = ctx.api(&user.namespace).create(&PostParams::default(), &wanted).await;
+            created.step("create ByoHost", ObjectKey::new(&user.namespace, &user.host))
         }
     }
 }
