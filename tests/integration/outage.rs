@@ -55,6 +55,8 @@ async fn e2e_an_outage_and_an_undecodable_host_harm_no_other() -> Result<()> {
     leaving.write("/lab/reset.go", "").await?;
     site.until_phase(&leaving.name, "Available").await?;
     ensure!(online_since().await? == before && !management.manager().log().contains("ByoHostQuarantined"));
+    let searched = management.writes()?.into_iter().find(|write| write.resource == "selfsubjectrulesreviews");
+    ensure!(searched.is_none(), "an agent took the starting API server's 403 for a move: {searched:?}");
 
     // As a later release's schema might allow.
     let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/unschedulable/type";

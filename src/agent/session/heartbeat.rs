@@ -48,6 +48,16 @@ impl Pace {
         self.failures = self.failures.saturating_add(1);
         longest.mul_f64(chance)
     }
+
+    /// In the second half of the period, by when an API server that was starting is ready.
+    fn after_start(&self, chance: f64) -> Duration {
+        self.period.mul_f64(0.5 + chance / 2.0)
+    }
+}
+
+/// A starting API server refuses everyone until it has loaded its RBAC objects, ServiceAccounts and webhooks.
+fn may_be_starting(code: Option<u16>) -> bool {
+    matches!(code, Some(401 | 403 | 500..))
 }
 
 pub(super) async fn send(shared: Arc<Shared>) {
@@ -55,6 +65,8 @@ pub(super) async fn send(shared: Arc<Shared>) {
     let (leases, name) = (Api::<Lease>::namespaced(client.clone(), &user.namespace), names::access_name(&user.host));
     let (mut pace, mut last_fault, mut version) = (Pace::default(), None, None::<String>);
     let (mut watch_is_down, mut connection_is_suspect) = (shared.watch_is_down.subscribe(), false);
+    // Only the first refusal after an accepted heartbeat can be put down to a starting API server.
+    let mut was_refused = true;
     wait_for_report(&shared, 1).await;
     loop {
         let mut patch = json!({"spec": {"holderIdentity": user.host, "renewTime": MicroTime(Timestamp::now())}});
@@ -63,7 +75,7 @@ pub(super) async fn send(shared: Arc<Shared>) {
         }
         match leases.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
             Ok(lease) => {
-                version = lease.metadata.resource_version;
+                (version, was_refused) = (lease.metadata.resource_version, false);
                 shared.set_heartbeat(HeartbeatResult::Accepted);
                 metrics::heartbeat(HeartbeatResult::Accepted);
                 shared.renewed.notify_one();
@@ -91,7 +103,18 @@ pub(super) async fn send(shared: Arc<Shared>) {
                 shared.list_again();
                 wait_for_report(&shared, lists + 1).await;
             }
+            Err(error)
+                if (connection_is_suspect || *watch_is_down.borrow())
+                    && may_be_starting(error.code())
+                    && !std::mem::replace(&mut was_refused, true) =>
+            {
+                shared.set_heartbeat(HeartbeatResult::Failed);
+                metrics::heartbeat(HeartbeatResult::Failed);
+                tracing::info!("no heartbeat, and the API server may be starting: {}", describe(&error));
+                sleep(pace.after_start(fastrand::f64())).await;
+            }
             Err(error) => {
+                was_refused |= may_be_starting(error.code());
                 let heartbeat =
                     if error.code() == Some(403) { HeartbeatResult::Refused } else { HeartbeatResult::Failed };
                 shared.set_heartbeat(heartbeat);
@@ -159,5 +182,6 @@ mod tests {
         assert_eq!(latest[..3], [1, 4, 16]);
         assert!(latest[3..].iter().all(|seconds| *seconds == 30));
         assert_eq!(pace.after_failure(0.1), Duration::from_secs(3));
+        assert_eq!([0.0, 1.0].map(|chance| pace.after_start(chance).as_secs()), [15, 30]);
     }
 }
