@@ -17,7 +17,7 @@ use super::{
 };
 
 /// The `requestedBy` of a Prepare that comes from a ByoCluster's `spec.prepareSpareHosts`.
-pub const FOR_SPARES: &str = "prepareSpareHosts";
+pub const SPARE_HOSTS_REQUESTER: &str = "prepareSpareHosts";
 const DEFAULT_TRIAL: Duration = Duration::from_secs(120);
 
 /// Something that the host's agent is to do once.
@@ -258,9 +258,9 @@ impl Operation {
         !self.claim_id.is_empty() && self.requested_by.is_empty()
     }
 
-    /// Such a one gives way to a claim and to any other operation, and is left out of the host's history.
+    /// A spare host's preparation gives way to a claim and to any other operation, and is left out of the host's history.
     pub fn is_for_spare(&self) -> bool {
-        self.r#type == OperationType::Prepare && self.requested_by == FOR_SPARES
+        self.r#type == OperationType::Prepare && self.requested_by == SPARE_HOSTS_REQUESTER
     }
 
     /// The Kubernetes version whose files it needs, if any.

@@ -56,11 +56,11 @@ pub fn connect(mut config: Config) -> kube::Result<Client> {
     config.connect_timeout = Some(TIME_TO_CONNECT);
     config.read_timeout = Some(SILENCE);
     config.default_retry = false;
-    let is_plain = plain_http::is_plain(&config);
+    let explain = plain_http::explainer(&config);
     let deadline = MapFutureLayer::new(move |response| async move {
         let answer: Result<_, BoxError> =
             tokio::time::timeout(DEADLINE, response).await.unwrap_or_else(|_| Err(late(DEADLINE)));
-        if is_plain { plain_http::explain(answer) } else { answer }
+        explain(answer)
     });
     Ok(ClientBuilder::try_from(config)?.with_layer(&deadline).build())
 }

@@ -42,7 +42,7 @@ pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
 
     let pool = Arc::new(Mutex::new(new_pool()));
     let runtime = tokio::runtime::Handle::current();
-    let is_plain = plain_http::is_plain(&config);
+    let explain = plain_http::explainer(&config);
     let send = move |request| {
         let (response, pool, new_pool) = (pool.lock().request(request), pool.clone(), new_pool.clone());
         // A connection belongs to the runtime that opens it, and the caller's may be blocked by a disk later.
@@ -52,8 +52,7 @@ pub fn connect_multiplexed(config: Config) -> kube::Result<Client> {
                 *pool.lock() = new_pool();
                 return Err(late(DEADLINE));
             };
-            let answer = response.map_err(Into::into);
-            if is_plain { plain_http::explain(answer) } else { answer }
+            explain(response.map_err(Into::into))
         });
         async move { sent.await? }
     };

@@ -10,12 +10,14 @@ use super::causes;
 
 const USE_HTTPS: &str = "the request was plain HTTP. For an API server, start the kubeconfig's `server` with https://";
 
-pub fn is_plain(config: &kube::Config) -> bool {
-    config.cluster_url.scheme_str() == Some("http")
+type Outcome<B> = Result<Response<B>, BoxError>;
+
+/// What to pass the outcome of each request through. With https it changes nothing.
+pub fn explainer<B>(config: &kube::Config) -> fn(Outcome<B>) -> Outcome<B> {
+    if config.cluster_url.scheme_str() == Some("http") { explain } else { std::convert::identity }
 }
 
-/// For the outcome of a request in plain HTTP.
-pub fn explain<B>(outcome: Result<Response<B>, BoxError>) -> Result<Response<B>, BoxError> {
+fn explain<B>(outcome: Outcome<B>) -> Outcome<B> {
     match outcome {
         Ok(answer) if (answer.version(), answer.status()) == (Version::HTTP_10, StatusCode::BAD_REQUEST) => {
             Err(USE_HTTPS.into())

@@ -14,7 +14,7 @@ use super::{
     controllers::{
         Context,
         credentials::host_account,
-        machine, maintenance, upgrade,
+        machine, upgrade,
         views::{AccessView, LeaseView, PendingCsr},
     },
     runtime::{Cache, Index, ObjectKey},
@@ -170,7 +170,7 @@ fn enqueue_host_and_its_machines(ctx: &Context, host: &ObjectKey) {
 
 /// Those in this object's namespace.
 fn enqueue_maintenances(ctx: &Context, key: &ObjectKey) {
-    let (namespace, indexes) = (maintenance::namespace_of(key), &ctx.indexes);
+    let (namespace, indexes) = (key.namespace_key(), &ctx.indexes);
     if [&indexes.maintenances_by_namespace, &indexes.locked_hosts_by_namespace]
         .iter()
         .any(|it| !it.is_empty_for(&namespace))
@@ -180,7 +180,7 @@ fn enqueue_maintenances(ctx: &Context, key: &ObjectKey) {
 }
 
 fn enqueue_spares(ctx: &Context, key: &ObjectKey) {
-    let (namespace, indexes) = (maintenance::namespace_of(key), &ctx.indexes);
+    let (namespace, indexes) = (key.namespace_key(), &ctx.indexes);
     if !indexes.clusters_with_spares_by_namespace.is_empty_for(&namespace)
         || !indexes.preparing_spares_by_namespace.is_empty_for(&namespace)
     {
@@ -219,11 +219,9 @@ fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Opti
             ctx.queues.machines.add(claimant);
         }
     }
-    let [from, to] =
-        [old, new].map(|host| host?.annotation(names::MAINTENANCE).map(|_| maintenance::namespace_of(key)));
+    let [from, to] = [old, new].map(|host| host?.annotation(names::MAINTENANCE).map(|_| key.namespace_key()));
     ctx.indexes.locked_hosts_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
-    let [from, to] =
-        [old, new].map(|host| host?.spec.operation.as_ref()?.is_for_spare().then(|| maintenance::namespace_of(key)));
+    let [from, to] = [old, new].map(|host| host?.spec.operation.as_ref()?.is_for_spare().then(|| key.namespace_key()));
     ctx.indexes.preparing_spares_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
     ctx.legacy.host_changed(key, old, new).into_iter().for_each(|byo_machine| ctx.queues.machines.add(byo_machine));
     enqueue_host_and_its_machines(ctx, key);
@@ -288,7 +286,7 @@ fn byo_machine_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMachine>,
 
 fn maintenance_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoMaintenance>, new: Option<&ByoMaintenance>) {
     ctx.fleet_metrics.maintenance_changed([old, new].map(|job| job.filter(|job| ctx.manages(*job))));
-    let [from, to] = [old, new].map(|job| job.map(|_| maintenance::namespace_of(key)));
+    let [from, to] = [old, new].map(|job| job.map(|_| key.namespace_key()));
     ctx.indexes.maintenances_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
     enqueue_maintenances(ctx, key);
 }
@@ -324,7 +322,7 @@ fn byo_cluster_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoCluster>,
     let endpoints = [old, new]
         .map(|it| Some((key.sibling(it?.cluster_api_owner("Cluster")?), it?.spec.control_plane_endpoint.as_ref()?)));
     index_endpoint(&ctx.indexes.clusters_by_endpoint[1], endpoints);
-    let [from, to] = [old, new].map(|it| it?.spec.prepare_spare_hosts.then(|| maintenance::namespace_of(key)));
+    let [from, to] = [old, new].map(|it| it?.spec.prepare_spare_hosts.then(|| key.namespace_key()));
     ctx.indexes.clusters_with_spares_by_namespace.update(&key.name, from.as_ref(), to.as_ref());
     enqueue_spares(ctx, key);
     // The scheduler reads most of the spec, and installation plans have installerMirror.

@@ -2,25 +2,31 @@
 
 use std::collections::HashMap;
 
-use super::Finding;
+use super::{Finding, Level};
 
 /// Up to this many with one cause are each shown in full.
-const MOST_APART: usize = 5;
+const MAX_UNGROUPED: usize = 5;
 const NAMES: usize = 3;
 
 /// A group stands where its first finding stood.
 pub fn grouped(findings: &[Finding]) -> Vec<Finding> {
     let mut groups = HashMap::<_, Vec<&Finding>>::new();
-    for finding in findings.iter().filter(|finding| finding.cause.is_some()) {
-        groups.entry((finding.level, &finding.cause)).or_default().push(finding);
+    for finding in findings {
+        if let Some(cause) = cause(finding) {
+            groups.entry(cause).or_default().push(finding);
+        }
     }
-    let shown = |finding: &Finding| match groups.get(&(finding.level, &finding.cause)) {
-        Some(group) if group.len() > MOST_APART => {
+    let shown = |finding: &Finding| match cause(finding).and_then(|cause| groups.get(&cause)) {
+        Some(group) if group.len() > MAX_UNGROUPED => {
             std::ptr::eq(group[0], finding).then(|| summary(finding, &group[1..]))
         }
         _ => Some(finding.clone()),
     };
     findings.iter().filter_map(shown).collect()
+}
+
+fn cause(finding: &Finding) -> Option<(Level, &str, &str)> {
+    Some((finding.level, finding.kind.as_deref()?, finding.reason.as_deref().unwrap_or(&finding.message)))
 }
 
 fn summary(first: &Finding, others: &[&Finding]) -> Finding {
@@ -34,7 +40,7 @@ fn summary(first: &Finding, others: &[&Finding]) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Level, *};
+    use super::*;
 
     #[test]
     fn only_many_of_one_kind_and_cause_are_grouped() {

@@ -44,9 +44,12 @@ struct Finding {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     next: Option<String>,
-    /// For a finding about one object of many: their kind, and a reason. The text groups those that have the same.
+    /// Of the object, if the finding is about one of many. The text groups those of one kind and reason.
     #[serde(skip)]
-    cause: Option<(String, String)>,
+    kind: Option<String>,
+    /// By default the message.
+    #[serde(skip)]
+    reason: Option<String>,
 }
 
 /// What one check found, or the request that kept it from finding out.
@@ -55,7 +58,7 @@ type CheckResult = kube::Result<Finding>;
 impl Level {
     /// A finding that has yet to be given its subject.
     fn says(self, message: impl Into<String>) -> Finding {
-        Finding { level: self, subject: String::new(), message: message.into(), next: None, cause: None }
+        Finding { level: self, subject: String::new(), message: message.into(), next: None, kind: None, reason: None }
     }
 }
 
@@ -74,13 +77,12 @@ impl Finding {
 
     /// For a message that differs from object to object.
     fn because(self, reason: &str) -> Self {
-        Self { cause: Some((String::new(), reason.into())), ..self }
+        Self { reason: Some(reason.into()), ..self }
     }
 
     /// The finding about one object, such as the "ByoHost" "rack-4/node-7".
     fn about(self, kind: &str, name: &str) -> Self {
-        let reason = self.cause.map_or_else(|| self.message.clone(), |(_, reason)| reason);
-        Self { subject: format!("{kind} {name}"), cause: Some((kind.into(), reason)), ..self }
+        Self { subject: format!("{kind} {name}"), kind: Some(kind.into()), ..self }
     }
 
     fn line(&self) -> String {

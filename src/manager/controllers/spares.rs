@@ -14,7 +14,7 @@ use crate::{
         core::Machine,
         host::ByoHost,
         machine::HostRequirements,
-        operation::{FOR_SPARES, Operation, OperationPhase, OperationType, Prepare},
+        operation::{Operation, OperationPhase, OperationType, Prepare, SPARE_HOSTS_REQUESTER},
     },
     manager::{
         runtime::{Action, ObjectKey, Result},
@@ -151,8 +151,11 @@ fn decide<'a>(
     let fresh = others.filter(|(host, _)| is_idle(host)).map(|(host, lacked)| (0, host, lacked));
     due.sort_by_key(|(retries, ..)| *retries);
     for (retries, host, lacked) in fresh.chain(due).take(free_turns) {
-        let operation =
-            Operation { requested_by: FOR_SPARES.into(), retries, ..Operation::prepare(lacked.clone(), now) };
+        let operation = Operation {
+            requested_by: SPARE_HOSTS_REQUESTER.into(),
+            retries,
+            ..Operation::prepare(lacked.clone(), now)
+        };
         plan.writes.push((host, Some(operation)));
     }
     plan
@@ -174,7 +177,7 @@ mod tests {
         let mut host = json!({"metadata": {"name": name}, "status": {"agentVersion": "v0.7.0", "agent": agent}});
         if let Some((phase, age, retries)) = asked {
             host["spec"] = json!({"operation": {
-                "id": "abcdef", "type": "Prepare", "requestedBy": FOR_SPARES, "retries": retries,
+                "id": "abcdef", "type": "Prepare", "requestedBy": SPARE_HOSTS_REQUESTER, "retries": retries,
                 "requestedAt": Timestamp::from_second(-age).unwrap(), "prepare": {"kubernetesVersion": "v1.34.1"},
             }});
             host["status"]["agent"]["operation"] = json!({"id": "abcdef", "phase": phase});

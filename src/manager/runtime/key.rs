@@ -20,6 +20,11 @@ impl ObjectKey {
         Self::new(object.ns(), object.name())
     }
 
+    /// The key of its whole namespace, for a controller that reconciles all of that at once.
+    pub fn namespace_key(&self) -> Self {
+        self.sibling("")
+    }
+
     /// The key of another object in the same namespace.
     pub fn sibling(&self, name: &str) -> Self {
         Self::new(&self.namespace, name)

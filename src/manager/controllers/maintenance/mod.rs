@@ -35,11 +35,6 @@ const CONCURRENT_HOSTS: usize = 8;
 /// For each locked host, what is happening there.
 type Activities = BTreeMap<String, String>;
 
-/// The key under which all jobs and hosts of this object's namespace are reconciled and indexed.
-pub fn namespace_of(key: &ObjectKey) -> ObjectKey {
-    key.sibling("")
-}
-
 pub async fn reconcile(ctx: Arc<Context>, namespace: ObjectKey) -> Result<Action> {
     let (mut observer, mut works) = (Observer::new(&ctx, &namespace), Vec::new());
     for host in ctx.indexes.locked_hosts_by_namespace.names(&namespace) {
