@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// How many requests are in flight at once.
-pub const AT_ONCE: usize = 8;
+pub const AT_ONCE: usize = 16;
 const PROVIDER: &str = "cluster.x-k8s.io/provider";
 const CLUSTERCTL: &str = "clusterctl.cluster.x-k8s.io";
 

@@ -39,7 +39,9 @@ pub async fn run(ctx: &Arc<Context>, metrics: &QueueMetrics, shutdown: &Cancella
     let has_role_binding = |key: &ObjectKey| ctx.role_bindings.get(key).is_some();
     tokio::join!(
         queues.machines.run(16, |key| machine::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.hosts.run(8, |key| host::reconcile(ctx.clone(), key), metrics, shutdown),
+        // They mostly wait: before it stores a Role or a RoleBinding, a busy API server takes a tenth of a second to
+        // bring its own caches up to date.
+        queues.hosts.run(32, |key| host::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.clusters.run(2, |key| cluster::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.templates.run(1, |key| template::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.bootstrap_kubeconfigs.run(2, |key| bootstrap_kubeconfig::reconcile(ctx.clone(), key), metrics, shutdown),
@@ -47,7 +49,7 @@ pub async fn run(ctx: &Arc<Context>, metrics: &QueueMetrics, shutdown: &Cancella
         queues.upgrades.run(8, |key| upgrade::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.maintenances.run(4, |key| maintenance::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.spares.run(1, |key| spares::reconcile(ctx.clone(), key), metrics, shutdown),
-        queues.csrs.run(4, |key| csr::reconcile(ctx.clone(), key), metrics, shutdown),
+        queues.csrs.run(8, |key| csr::reconcile(ctx.clone(), key), metrics, shutdown),
         queues.host_accounts.run(2, |key| credentials::host_account::reconcile(ctx.clone(), key), metrics, shutdown),
         shutdown.run_until_cancelled(ctx.legacy.revoke_cluster_roles(has_role_binding)),
     );

@@ -14,7 +14,7 @@ use super::usage::Process;
 const PATCHES_PER_CLAIM: u32 = 6;
 const GOAL: f64 = 1.5;
 /// One for each of the manager's workers for machines, hosts and events.
-const MOST_IN_FLIGHT: i32 = 16 + 8 + 4;
+const MOST_IN_FLIGHT: i32 = 16 + 32 + 4;
 
 pub async fn run(table: &mut Table, claims: u32) -> Result<()> {
     let site = Site::start().await?;
