@@ -18,7 +18,9 @@ use crate::{namespaces, paths};
 
 /// A command that inherits nothing from the developer's environment.
 pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
+    // To search a PATH that is not its own, std forks, and copying this large process takes milliseconds each time.
+    let mut candidates = std::env::split_paths(paths::SYSTEM_PATH).map(|directory| directory.join(program.as_ref()));
+    let mut command = Command::new(candidates.find(|path| path.is_file()).unwrap_or_else(|| program.as_ref().into()));
     command.env_clear().env("PATH", paths::SYSTEM_PATH).stdin(Stdio::null());
     command
 }

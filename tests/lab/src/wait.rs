@@ -32,7 +32,7 @@ pub async fn eventually_within<T>(limit: Duration, what: &str, mut check: impl A
         }
         // What is quick is seen quickly, and what is slow is not slowed further by being watched.
         let longest = stretched(Duration::from_millis(500));
-        tokio::time::sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), longest)).await;
+        tokio::time::sleep((start.elapsed() / 10).clamp(Duration::from_millis(20), longest)).await;
     }
     Err(anyhow!("waited {limit:?} in vain for: {what}\nlast seen: {last:#}"))
 }
