@@ -84,6 +84,11 @@ get_cni_plugins() {
     go_build "$2" "$1/bin/" "" tool
 }
 
+# get_crictl FOLDER KUBERNETES_VERSION: from one source for every series, but with the version that the installer expects.
+get_crictl() {
+    go_build hack/tools/crictl "$1/crictl" "-X sigs.k8s.io/cri-tools/pkg/version.Version=v${2%.*}.0" tool
+}
+
 get_coredns() {
     go_build "$2" "$1/coredns" "" .
 }

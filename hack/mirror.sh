@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Lays the lab's own programs out in FOLDER as the projects publish theirs, which is how `byohctl mirror` stores them.
-# FOLDER/pins.json names the versions. crictl is a stand-in that tells its version: nothing in the lab calls it.
+# FOLDER/pins.json names the versions.
 #
 #   [TOOLS=.tools] hack/mirror.sh FOLDER ARCHITECTURE CONTAINERD_TOOL KUBERNETES_VERSION...
 set -euo pipefail
@@ -9,8 +9,6 @@ arch=$2
 containerd_tool=$3
 shift 3
 tools=${TOOLS:-$PWD/.tools}
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
 umask 022
 
 enter() {
@@ -39,9 +37,7 @@ for version; do
 
     crictl=v${version%.*}.0
     enter "github.com/kubernetes-sigs/cri-tools/releases/download/$crictl"
-    printf '#!/bin/sh\necho crictl version %s\n' "$crictl" >"$work/crictl"
-    chmod +x "$work/crictl"
-    pack "crictl-$crictl-linux-$arch.tar.gz" "$work" crictl
+    pack "crictl-$crictl-linux-$arch.tar.gz" "$tools/crictl-$version" crictl
     digest "crictl-$crictl-linux-$arch.tar.gz" >"crictl-$crictl-linux-$arch.tar.gz.sha256"
 done
 

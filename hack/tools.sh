@@ -129,7 +129,12 @@ provide_images() {
 
 # provide_mirror NAME CONTAINERD KUBERNETES_VERSION...
 provide_mirror() {
-    provide "$1" "$(cat hack/mirror.sh && made_of "$2" runc cni-plugins)" get_mirror "${@:2}"
+    local version parts=("$2" runc cni-plugins)
+    for version in "${@:3}"; do
+        provide "crictl-$version" "$(<hack/tools/crictl/go.mod)" get_crictl "$version"
+        parts+=("crictl-$version")
+    done
+    provide "$1" "$(cat hack/mirror.sh && made_of "${parts[@]}")" get_mirror "${@:2}"
 }
 
 (($#)) || set -- helm prometheus lab old-core

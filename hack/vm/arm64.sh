@@ -26,6 +26,7 @@ get_mirror() {
     build_kubernetes "$tools/kubernetes-$version" hack/tools/newest-kubernetes k8s.io/kubernetes/cmd/kube{adm,let,ctl}
     get_containerd "$tools/containerd" hack/tools/newest-containerd
     get_cni_plugins "$tools/cni-plugins" hack/tools/cni-plugins
+    get_crictl "$tools/crictl-$version" "$version"
     # No container runs, so runc does without libseccomp.
     module_version hack/tools/runc github.com/opencontainers/runc >"$tools/runc/version"
     CGO_ENABLED=1 go_build hack/tools/runc "$tools/runc/bin/" "-extldflags -static" -tags netgo,osusergo tool
@@ -47,7 +48,7 @@ for part; do
         provide guest-arm64 "$(<hack/vm/root.sh)" get_root
         ;;
     mirror)
-        provide arm64-mirror "$(cat hack/mirror.sh hack/tools/{newest-*,cni-plugins,runc}/go.mod)" \
+        provide arm64-mirror "$(cat hack/mirror.sh hack/tools/{newest-*,cni-plugins,crictl,runc}/go.mod)" \
             get_mirror "$(module_version hack/tools/newest-kubernetes k8s.io/kubernetes)"
         ;;
     agent) build_agent ;;

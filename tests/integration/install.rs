@@ -135,8 +135,10 @@ async fn set_up_and_undo(host: RealHost) -> Result<()> {
         assert!(config.contains(line), "no {line} in\n{config}");
     }
     // No kubelet has asked for them.
-    let pulled = format!("crictl inspecti {REGISTRY}/pause:3.10.1 {REGISTRY}/kube-proxy:v{KUBERNETES}");
-    eventually("a node's first images are pulled", async || rig.says(&pulled).await).await?;
+    for image in [format!("{REGISTRY}/pause:3.10.1"), format!("{REGISTRY}/kube-proxy:v{KUBERNETES}")] {
+        let is_listed = format!("ctr --namespace k8s.io images list --quiet | grep --line-regexp {image}");
+        eventually(&format!("{image} is pulled"), async || rig.says(&is_listed).await).await?;
+    }
     assert_eq!(rig.host.read("/etc/fstab").await?, FSTAB.replace("/swapfile", "#byoh-swap-off# /swapfile"));
     assert!(rig.says("systemctl cat more.swap").await?.contains("ConditionPathExists=!/"));
     assert!(rig.says("systemd-analyze cat-config modules-load.d").await?.contains("\nbr_netfilter"));

@@ -74,7 +74,7 @@
 //!
 //! # [`Mirror`]
 //!
-//! `Mirror::start()` serves both Kubernetes versions with the default containerd, runc and CNI plugins, and a stand-in crictl:
+//! `Mirror::start()` serves both Kubernetes versions with the default containerd, runc, CNI plugins and crictl:
 //! `url()`, `directory()`, `requests()`, and `installer_spec()` for a K8sInstallerConfig that installs from it.
 //!
 //! # Helpers
