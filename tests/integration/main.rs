@@ -133,7 +133,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
 ];
 
 /// Tests mostly wait, so more of them run at once than a small machine has cores.
-const TESTS_AT_ONCE: usize = 9;
+const TESTS_AT_ONCE: usize = 11;
 /// These take longest, and would otherwise run on by themselves at the end.
 const FIRST: [&str; 5] = ["real_cluster::", "scheduling::zones::", "sources::", "templates::", "third_party::"];
 

@@ -184,6 +184,11 @@ impl Host {
         let mut command = process::command("nsenter");
         command.args(["--target", &booted.init.to_string(), "--mount", "--uts", "--net", "--pid", "--cgroup"]);
         command.args(more_namespaces).env("HOME", "/root");
+        if self.systemd {
+            // nsenter would stop with its child and never reap it, so a shutdown, which stops every process for a
+            // moment, would wait for ever.
+            command.args(["--no-fork", "sh", "-c", r#""$@"; exit"#, "enter"]);
+        }
         command
     }
 
