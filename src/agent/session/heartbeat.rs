@@ -3,10 +3,13 @@
 //! Each renewal has the last one's resourceVersion as a precondition. A conflict shows that the management cluster was
 //! restored from a backup, or that another host renews the same Lease.
 //!
-//! During an outage it is the one request that an agent keeps trying, at random times. So a returning API server meets
-//! the agents spread over one heartbeat period, each with a renewal, a list and a watch.
+//! During an outage it is the one request that an agent keeps trying, and hardly more often than before. So a returning
+//! API server meets the agents spread over one heartbeat period, each with a renewal, a list and a watch.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
@@ -16,7 +19,7 @@ use kube::{
 };
 use rustls::CertificateError;
 use serde_json::json;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Shared;
 use crate::{
@@ -27,31 +30,32 @@ use crate::{
 
 /// How long a heartbeat waits for the status. A hung disk can keep that from being written at all.
 const TIME_TO_REPORT: Duration = Duration::from_secs(5);
+const DEFAULT_PERIOD: Duration = Duration::from_secs(30);
 
 /// When to try again.
+#[derive(Default)]
 struct Pace {
-    period: Duration,
-    /// Of the heartbeat or the watch, since both last worked for a whole period.
+    /// Known from the first heartbeat that is accepted.
+    period: Option<Duration>,
     failures: u32,
 }
 
-impl Default for Pace {
-    fn default() -> Self {
-        Self { period: Duration::from_secs(30), failures: 0 }
-    }
-}
-
 impl Pace {
-    /// Any time within 1, 4, 16 seconds, and then within the period. `chance` is from 0 to 1.
-    fn after_failure(&mut self, chance: f64) -> Duration {
-        let longest = Duration::from_secs(4u64.saturating_pow(self.failures)).min(self.period);
+    /// In the second half of the period. All agents meet an outage together, so any haste would bring them back at once.
+    /// `chance` is from 0 to 1.
+    fn in_outage(&self, chance: f64) -> Duration {
+        self.period.unwrap_or(DEFAULT_PERIOD).mul_f64(0.5 + chance / 2.0)
+    }
+
+    /// Unless it is an outage: any time within 1, 4, 16 seconds, and then within the period. `code` is the answer's.
+    fn after_failure(&mut self, code: Option<u16>, chance: f64) -> Duration {
+        if self.period.is_some() && matches!(code, None | Some(429 | 500..)) {
+            return self.in_outage(chance);
+        }
+        let longest =
+            Duration::from_secs(4u64.saturating_pow(self.failures)).min(self.period.unwrap_or(DEFAULT_PERIOD));
         self.failures = self.failures.saturating_add(1);
         longest.mul_f64(chance)
-    }
-
-    /// In the second half of the period, by when an API server that was starting is ready.
-    fn after_start(&self, chance: f64) -> Duration {
-        self.period.mul_f64(0.5 + chance / 2.0)
     }
 }
 
@@ -64,7 +68,7 @@ pub(super) async fn send(shared: Arc<Shared>) {
     let Credentials { client, user, .. } = &*shared.credentials;
     let (leases, name) = (Api::<Lease>::namespaced(client.clone(), &user.namespace), names::access_name(&user.host));
     let (mut pace, mut last_fault, mut version) = (Pace::default(), None, None::<String>);
-    let (mut watch_is_down, mut connection_is_suspect) = (shared.watch_is_down.subscribe(), false);
+    let (watch_is_down, mut connection_is_suspect) = (|| shared.watch_is_down.load(Ordering::SeqCst), false);
     // Only the first refusal after an accepted heartbeat can be put down to a starting API server.
     let mut was_refused = true;
     wait_for_report(&shared, 1).await;
@@ -82,19 +86,15 @@ pub(super) async fn send(shared: Arc<Shared>) {
                 if last_fault.take().is_some() {
                     tracing::info!("the management cluster answers again");
                 }
-                if std::mem::take(&mut connection_is_suspect) || *watch_is_down.borrow() {
+                if std::mem::take(&mut connection_is_suspect) || watch_is_down() {
                     shared.list_again();
                 }
                 let seconds = lease.spec.and_then(|spec| spec.lease_duration_seconds).unwrap_or(90).max(1);
                 let offline_after = Duration::from_secs(seconds.unsigned_abs().into());
                 shared.duplicates.lock().set_offline_after(offline_after);
-                pace.period = offline_after / 3;
-                let next = Instant::now() + pace.period.div_f64(1.0 + fastrand::f64() / 6.0);
-                if timeout_at(next, watch_is_down.wait_for(|is_down| *is_down)).await.is_ok() {
-                    sleep_until(next.min(Instant::now() + pace.after_failure(fastrand::f64()))).await;
-                } else {
-                    pace.failures = 0;
-                }
+                let period = offline_after / 3;
+                pace = Pace { period: Some(period), failures: 0 };
+                sleep(period.div_f64(1.0 + fastrand::f64() / 6.0)).await;
             }
             Err(error) if error.is_conflict() && version.take().is_some() => {
                 shared.duplicates.lock().lease_was_overwritten(Instant::now());
@@ -104,14 +104,14 @@ pub(super) async fn send(shared: Arc<Shared>) {
                 wait_for_report(&shared, lists + 1).await;
             }
             Err(error)
-                if (connection_is_suspect || *watch_is_down.borrow())
+                if (connection_is_suspect || watch_is_down())
                     && may_be_starting(error.code())
                     && !std::mem::replace(&mut was_refused, true) =>
             {
                 shared.set_heartbeat(HeartbeatResult::Failed);
                 metrics::heartbeat(HeartbeatResult::Failed);
                 tracing::info!("no heartbeat, and the API server may be starting: {}", describe(&error));
-                sleep(pace.after_start(fastrand::f64())).await;
+                sleep(pace.in_outage(fastrand::f64())).await;
             }
             Err(error) => {
                 was_refused |= may_be_starting(error.code());
@@ -130,12 +130,12 @@ pub(super) async fn send(shared: Arc<Shared>) {
                     // The server is busy, or still starting.
                     Some(429 | 500..) => {}
                     // The ByoHost may say why the Lease is refused.
-                    Some(_) if *watch_is_down.borrow() => shared.list_again(),
+                    Some(_) if watch_is_down() => shared.list_again(),
                     Some(_) => {}
                     // A watch that was cut off may not find out for minutes.
                     None => connection_is_suspect = true,
                 }
-                sleep(pace.after_failure(fastrand::f64())).await;
+                sleep(pace.after_failure(error.code(), fastrand::f64())).await;
             }
         }
     }
@@ -176,12 +176,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn retries_spread_out_over_one_period() {
-        let mut pace = Pace::default();
-        let latest: Vec<_> = (0..100).map(|_| pace.after_failure(1.0).as_secs()).collect();
-        assert_eq!(latest[..3], [1, 4, 16]);
-        assert!(latest[3..].iter().all(|seconds| *seconds == 30));
-        assert_eq!(pace.after_failure(0.1), Duration::from_secs(3));
-        assert_eq!([0.0, 1.0].map(|chance| pace.after_start(chance).as_secs()), [15, 30]);
+    fn only_a_fault_that_other_agents_do_not_share_is_retried_soon() {
+        let (soon, outage) = ([(0, 1), (0, 4), (0, 16), (0, 30), (0, 30)], [(15, 30); 5]);
+        let known = Some(DEFAULT_PERIOD);
+        for (what, period, code, expected) in [
+            ("a new agent has no network yet", None, None, soon),
+            ("the Lease is refused", known, Some(403), soon),
+            ("the API server is away", known, None, outage),
+            ("it is busy", known, Some(429), outage),
+            ("its load balancer has no backend", known, Some(503), outage),
+        ] {
+            let mut paces = [0.0, 1.0].map(|chance| (Pace { period, failures: 0 }, chance));
+            let mut range = || -> (u64, u64) {
+                paces.each_mut().map(|(pace, chance)| pace.after_failure(code, *chance).as_secs()).into()
+            };
+            assert_eq!([(); 5].map(|()| range()), expected, "{what}");
+        }
+        assert_eq!(Pace { period: None, failures: u32::MAX }.after_failure(None, 1.0), DEFAULT_PERIOD);
     }
 }

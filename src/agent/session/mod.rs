@@ -6,7 +6,10 @@ mod inventory;
 mod report;
 mod status;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use futures::StreamExt;
 use kube::{
@@ -51,7 +54,7 @@ struct Shared {
     /// Has the watch start over with a list.
     list_again: Notify,
     /// Set by a watch that has failed, which then waits for `list_again`.
-    watch_is_down: watch::Sender<bool>,
+    watch_is_down: AtomicBool,
     /// The last [`WatchedHost::lists`] after which the status was found or made right.
     reported: watch::Sender<u64>,
     /// Told of each renewal of the Lease.
@@ -68,7 +71,7 @@ impl Session<'_> {
             watched: self.watched.clone(),
             heartbeat: self.heartbeat.clone(),
             list_again: Notify::new(),
-            watch_is_down: watch::Sender::new(false),
+            watch_is_down: AtomicBool::new(false),
             reported: watch::Sender::new(0),
             renewed: Notify::new(),
             duplicates: Mutex::default(),
@@ -97,7 +100,7 @@ impl Shared {
     }
 
     fn list_again(&self) {
-        self.watch_is_down.send_replace(false);
+        self.watch_is_down.store(false, Ordering::SeqCst);
         self.list_again.notify_one();
     }
 
@@ -114,13 +117,14 @@ async fn watch_host(shared: Arc<Shared>) {
         shared.watched.send_replace(host.map(|host| WatchedHost { host: Arc::new(host), client, lists }));
     };
     let (mut events, mut listed, mut lists) = (client::watch(shared.hosts(), config.clone()), None, 0);
+    let mut is_listing = false;
     loop {
         tokio::select! {
             Some(event) = events.next() => match event {
-                Ok(Event::Init) => listed = None,
+                Ok(Event::Init) => (listed, is_listing) = (None, true),
                 Ok(Event::InitApply(host)) => listed = Some(host),
                 Ok(Event::InitDone) => {
-                    lists += 1;
+                    (lists, is_listing) = (lists + 1, false);
                     publish(listed.take(), lists);
                 }
                 Ok(Event::Apply(host)) => publish(Some(host), lists),
@@ -130,10 +134,11 @@ async fn watch_host(shared: Arc<Shared>) {
                 }
                 Err(error) => {
                     tracing::debug!("cannot watch the ByoHost: {}", describe(&error));
-                    if error.code() != Some(429) {
-                        shared.watch_is_down.send_replace(true);
+                    // A watch resumes after a 429. A list gets them for seconds while a new API server fills its caches.
+                    if error.code() != Some(429) || (is_listing && lists > 0) {
+                        shared.watch_is_down.store(true, Ordering::SeqCst);
                         shared.list_again.notified().await;
-                        shared.watch_is_down.send_replace(false);
+                        shared.watch_is_down.store(false, Ordering::SeqCst);
                         events = client::watch(shared.hosts(), config.clone());
                     }
                 }
