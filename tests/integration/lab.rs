@@ -64,7 +64,7 @@ async fn a_reboot_keeps_the_disk_and_a_new_image_does_not() -> Result<()> {
 
 async fn a_real_host_comes_back_from_its_own_reboot() -> Result<()> {
     let host = RealHost::boot_bare(&unique("reboots")).await?;
-    // A shutdown does this to every process, also to one that has come in from outside.
+    // A shutdown stops and continues every process, also the systemd-run by which `run` enters. That must not hang it.
     host.run("pkill -STOP -x systemd-run; pkill -CONT -x systemd-run").ok().await?;
     // The host may go down before the command has answered.
     host.run("touch /etc/mark /run/mark; reboot").await?;

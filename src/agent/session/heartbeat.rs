@@ -30,6 +30,7 @@ use crate::{
 
 /// How long a heartbeat waits for the status. A hung disk can keep that from being written at all.
 const TIME_TO_REPORT: Duration = Duration::from_secs(5);
+/// Holds until the Lease has told its duration.
 const DEFAULT_PERIOD: Duration = Duration::from_secs(30);
 
 /// When to try again.
@@ -47,7 +48,8 @@ impl Pace {
         self.period.unwrap_or(DEFAULT_PERIOD).mul_f64(0.5 + chance / 2.0)
     }
 
-    /// Unless it is an outage: any time within 1, 4, 16 seconds, and then within the period. `code` is the answer's.
+    /// Unless it is an outage: any time within 1, 4, 16 seconds, and then within the period. `code` is the HTTP status,
+    /// or `None` if no answer came.
     fn after_failure(&mut self, code: Option<u16>, chance: f64) -> Duration {
         if self.period.is_some() && matches!(code, None | Some(429 | 500..)) {
             return self.in_outage(chance);
@@ -68,7 +70,8 @@ pub(super) async fn send(shared: Arc<Shared>) {
     let Credentials { client, user, .. } = &*shared.credentials;
     let (leases, name) = (Api::<Lease>::namespaced(client.clone(), &user.namespace), names::access_name(&user.host));
     let (mut pace, mut last_fault, mut version) = (Pace::default(), None, None::<String>);
-    let (watch_is_down, mut connection_is_suspect) = (|| shared.watch_is_down.load(Ordering::SeqCst), false);
+    let watch_is_down = || shared.watch_is_down.load(Ordering::SeqCst);
+    let mut connection_is_suspect = false;
     // Only the first refusal after an accepted heartbeat can be put down to a starting API server.
     let mut was_refused = true;
     wait_for_report(&shared, 1).await;
@@ -104,10 +107,9 @@ pub(super) async fn send(shared: Arc<Shared>) {
                 wait_for_report(&shared, lists + 1).await;
             }
             Err(error)
-                if (connection_is_suspect || watch_is_down())
-                    && may_be_starting(error.code())
-                    && !std::mem::replace(&mut was_refused, true) =>
+                if (connection_is_suspect || watch_is_down()) && may_be_starting(error.code()) && !was_refused =>
             {
+                was_refused = true;
                 shared.set_heartbeat(HeartbeatResult::Failed);
                 metrics::heartbeat(HeartbeatResult::Failed);
                 tracing::info!("no heartbeat, and the API server may be starting: {}", describe(&error));
@@ -192,6 +194,8 @@ mod tests {
             };
             assert_eq!([(); 5].map(|()| range()), expected, "{what}");
         }
-        assert_eq!(Pace { period: None, failures: u32::MAX }.after_failure(None, 1.0), DEFAULT_PERIOD);
+        let mut pace = Pace { period: None, failures: u32::MAX };
+        assert_eq!(pace.after_failure(None, 1.0), DEFAULT_PERIOD);
+        assert_eq!(pace.after_failure(None, 0.1), Duration::from_secs(3));
     }
 }
