@@ -163,6 +163,11 @@ pub trait Object: kube::Resource {
         self.meta().annotations.as_ref()?.get(key).map(String::as_str)
     }
 
+    /// The resourceVersion as a number. That of one object only grows, unless etcd is restored from a backup.
+    fn revision(&self) -> Option<u64> {
+        self.meta().resource_version.as_ref()?.parse().ok()
+    }
+
     fn is_deleting(&self) -> bool {
         self.meta().deletion_timestamp.is_some()
     }

@@ -202,6 +202,10 @@ fn enqueue_legacy_hosts_of(ctx: &Context, byo_machine: &ObjectKey) {
 }
 
 fn host_changed(ctx: &Context, key: &ObjectKey, old: Option<&ByoHost>, new: Option<&ByoHost>) {
+    // A backup from between two heartbeats has the Lease as it is now, so only the ByoHost shows the restore.
+    if old.zip(new).is_some_and(|(old, new)| new.revision() < old.revision() && old.live_claims().next().is_some()) {
+        ctx.scheduler.liveness.set(key, Some(Connectivity::Unconfirmed), Instant::now());
+    }
     ctx.fleet_metrics.host_changed([old, new].map(|host| host.filter(|host| ctx.manages(*host))));
     ctx.scheduler.host_changed(key, new.filter(|host| ctx.manages(*host)));
     let [from, to] = [old, new].map(|host| {

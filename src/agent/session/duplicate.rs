@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::api::{
+    Object,
     host::{AgentState, ByoHost, Problem, Report},
     reason::Reason,
 };
@@ -29,10 +30,6 @@ impl Default for DuplicateDetector {
     fn default() -> Self {
         Self { offline_after: Duration::from_secs(90), ours_at: None, alone_from: None, other: None }
     }
-}
-
-pub fn resource_version(host: &ByoHost) -> Option<u64> {
-    host.metadata.resource_version.as_ref()?.parse().ok()
 }
 
 fn address(report: &Report) -> &str {
@@ -66,12 +63,12 @@ impl DuplicateDetector {
         self.other.take_if(|(_, last_write)| now > *last_write + self.offline_after);
         match &host.status.report.agent {
             Some(agent) if agent.instance != instance => {
-                if self.ours_at.take_if(|ours| resource_version(host) > Some(*ours)).is_some() {
+                if self.ours_at.take_if(|ours| host.revision() > Some(*ours)).is_some() {
                     self.other = Some((address(&host.status.report).into(), now));
                 }
             }
             agent => {
-                self.ours_at = self.ours_at.or(agent.as_ref().and(resource_version(host)));
+                self.ours_at = self.ours_at.or(agent.as_ref().and(host.revision()));
                 self.alone_from.get_or_insert(now);
             }
         }
@@ -79,7 +76,7 @@ impl DuplicateDetector {
 
     /// Call it with the response to a write of our report.
     pub fn has_written(&mut self, host: &ByoHost, now: Instant) {
-        self.ours_at = resource_version(host);
+        self.ours_at = host.revision();
         self.alone_from.get_or_insert(now + TIME_TO_OBJECT);
     }
 
@@ -137,7 +134,7 @@ mod tests {
             let writes = self.detector.amend(&mut ours, &host.status.report);
             if writes {
                 host.status.report = ours;
-                host.metadata.resource_version = Some((resource_version(host).unwrap_or(0) + 1).to_string());
+                host.metadata.resource_version = Some((host.revision().unwrap_or(0) + 1).to_string());
                 self.detector.has_written(host, now);
             }
             writes

@@ -1,10 +1,13 @@
 //! Renewing the host's Lease.
 //!
-//! Each renewal has the last one's resourceVersion as a precondition. A conflict shows that the management cluster was
-//! restored from a backup, or that another host renews the same Lease.
+//! A heartbeat makes the host claimable, and the management cluster may have been restored from a backup. So after any
+//! break in the watch, the agent lists its ByoHost and corrects its status before it renews the Lease.
 //!
-//! During an outage it is the one request that an agent keeps trying, and hardly more often than before. So a returning
-//! API server meets the agents spread over one heartbeat period, each with a renewal, a list and a watch.
+//! Each renewal has the last one's resourceVersion as a precondition. A conflict shows a restore that the watch has
+//! missed, or that another host renews the same Lease.
+//!
+//! During an outage an agent tries hardly more often than before. So a returning API server meets the agents spread over
+//! one heartbeat period, each with a list, a watch and a renewal.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -19,7 +22,10 @@ use kube::{
 };
 use rustls::CertificateError;
 use serde_json::json;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, timeout},
+};
 
 use super::Shared;
 use crate::{
@@ -39,6 +45,7 @@ struct Pace {
     /// Known from the first heartbeat that is accepted.
     period: Option<Duration>,
     failures: u32,
+    was_refused: bool,
 }
 
 impl Pace {
@@ -59,94 +66,82 @@ impl Pace {
         self.failures = self.failures.saturating_add(1);
         longest.mul_f64(chance)
     }
-}
 
-/// A starting API server refuses everyone until it has loaded its RBAC objects, ServiceAccounts and webhooks.
-fn may_be_starting(code: Option<u16>) -> bool {
-    matches!(code, Some(401 | 403 | 500..))
+    /// A starting API server refuses everyone until it has loaded its RBAC objects and ServiceAccounts. That explains
+    /// one refusal at most, and only if the agent had been accepted and then `was_cut_off`.
+    fn blames_a_starting_server(&mut self, code: Option<u16>, was_cut_off: bool) -> bool {
+        let is_first_refusal = matches!(code, Some(401 | 403)) && !std::mem::replace(&mut self.was_refused, true);
+        is_first_refusal && was_cut_off && self.period.is_some()
+    }
 }
 
 pub(super) async fn send(shared: Arc<Shared>) {
-    let Credentials { client, user, .. } = &*shared.credentials;
-    let (leases, name) = (Api::<Lease>::namespaced(client.clone(), &user.namespace), names::access_name(&user.host));
     let (mut pace, mut last_fault, mut version) = (Pace::default(), None, None::<String>);
-    let watch_is_down = || shared.watch_is_down.load(Ordering::SeqCst);
-    let mut connection_is_suspect = false;
-    // Only the first refusal after an accepted heartbeat can be put down to a starting API server.
-    let mut was_refused = true;
-    wait_for_report(&shared, 1).await;
     loop {
-        let mut patch = json!({"spec": {"holderIdentity": user.host, "renewTime": MicroTime(Timestamp::now())}});
-        if let Some(version) = &version {
-            patch["metadata"] = json!({"resourceVersion": version});
-        }
-        match leases.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await {
+        let lists_first = shared.must_list.load(Ordering::SeqCst);
+        let error = match renew(&shared, lists_first, version.as_deref()).await {
             Ok(lease) => {
-                (version, was_refused) = (lease.metadata.resource_version, false);
-                shared.set_heartbeat(HeartbeatResult::Accepted);
-                metrics::heartbeat(HeartbeatResult::Accepted);
+                version = lease.metadata.resource_version;
+                record(&shared, HeartbeatResult::Accepted);
                 shared.renewed.notify_one();
                 if last_fault.take().is_some() {
                     tracing::info!("the management cluster answers again");
-                }
-                if std::mem::take(&mut connection_is_suspect) || watch_is_down() {
-                    shared.list_again();
                 }
                 let seconds = lease.spec.and_then(|spec| spec.lease_duration_seconds).unwrap_or(90).max(1);
                 let offline_after = Duration::from_secs(seconds.unsigned_abs().into());
                 shared.duplicates.lock().set_offline_after(offline_after);
                 let period = offline_after / 3;
-                pace = Pace { period: Some(period), failures: 0 };
+                pace = Pace { period: Some(period), ..Pace::default() };
                 sleep(period.div_f64(1.0 + fastrand::f64() / 6.0)).await;
+                continue;
             }
-            Err(error) if error.is_conflict() && version.take().is_some() => {
-                shared.duplicates.lock().lease_was_overwritten(Instant::now());
-                let lists = shared.watched.borrow().as_ref().map_or(0, |watched| watched.lists);
-                connection_is_suspect = false;
-                shared.list_again();
-                wait_for_report(&shared, lists + 1).await;
+            Err(error) => error,
+        };
+        let code = error.code();
+        if error.is_conflict() && version.take().is_some() {
+            shared.duplicates.lock().lease_was_overwritten(Instant::now());
+            shared.must_list.fetch_or(!lists_first, Ordering::SeqCst);
+        } else if pace.blames_a_starting_server(code, lists_first) {
+            record(&shared, HeartbeatResult::Failed);
+            tracing::info!("no heartbeat, and the API server may be starting: {}", describe(&error));
+            sleep(pace.in_outage(fastrand::f64())).await;
+        } else {
+            record(&shared, if code == Some(403) { HeartbeatResult::Refused } else { HeartbeatResult::Failed });
+            if code == Some(401) {
+                shared.credentials.rejected.notify_one();
             }
-            Err(error)
-                if (connection_is_suspect || watch_is_down()) && may_be_starting(error.code()) && !was_refused =>
-            {
-                was_refused = true;
-                shared.set_heartbeat(HeartbeatResult::Failed);
-                metrics::heartbeat(HeartbeatResult::Failed);
-                tracing::info!("no heartbeat, and the API server may be starting: {}", describe(&error));
-                sleep(pace.in_outage(fastrand::f64())).await;
+            let fault = explain(&error, &shared.credentials);
+            if last_fault.replace(fault.clone()) != Some(fault.clone()) {
+                tracing::warn!("no heartbeat: {fault}");
             }
-            Err(error) => {
-                was_refused |= may_be_starting(error.code());
-                let heartbeat =
-                    if error.code() == Some(403) { HeartbeatResult::Refused } else { HeartbeatResult::Failed };
-                shared.set_heartbeat(heartbeat);
-                metrics::heartbeat(heartbeat);
-                if error.code() == Some(401) {
-                    shared.credentials.rejected.notify_one();
-                }
-                let fault = explain(&error, &shared.credentials);
-                if last_fault.replace(fault.clone()) != Some(fault.clone()) {
-                    tracing::warn!("no heartbeat: {fault}");
-                }
-                match error.code() {
-                    // The server is busy, or still starting.
-                    Some(429 | 500..) => {}
-                    // The ByoHost may say why the Lease is refused.
-                    Some(_) if watch_is_down() => shared.list_again(),
-                    Some(_) => {}
-                    // A watch that was cut off may not find out for minutes.
-                    None => connection_is_suspect = true,
-                }
-                sleep(pace.after_failure(error.code(), fastrand::f64())).await;
-            }
+            // A watch that was cut off may not find out for minutes.
+            shared.must_list.fetch_or(code.is_none(), Ordering::SeqCst);
+            sleep(pace.after_failure(code, fastrand::f64())).await;
         }
     }
 }
 
-/// A heartbeat makes the host claimable, so an outdated status is corrected first.
-async fn wait_for_report(shared: &Shared, lists: u64) {
-    let mut reported = shared.reported.subscribe();
-    let _ = timeout(TIME_TO_REPORT, reported.wait_for(|reported| *reported >= lists)).await;
+/// A list that fails is a heartbeat that fails.
+async fn renew(shared: &Shared, lists_first: bool, version: Option<&str>) -> kube::Result<Lease> {
+    if lists_first {
+        let (request, answer) = oneshot::channel();
+        let _ = shared.list_requests.send(request);
+        let lists = answer.await.map_err(|watch_has_ended| kube::Error::Service(watch_has_ended.into()))??;
+        let mut reported = shared.reported.subscribe();
+        let _ = timeout(TIME_TO_REPORT, reported.wait_for(|reported| *reported >= lists)).await;
+    }
+    let Credentials { client, user, .. } = &*shared.credentials;
+    let mut patch = json!({"spec": {"holderIdentity": user.host, "renewTime": MicroTime(Timestamp::now())}});
+    if let Some(version) = version {
+        patch["metadata"] = json!({"resourceVersion": version});
+    }
+    let leases = Api::<Lease>::namespaced(client.clone(), &user.namespace);
+    leases.patch(&names::access_name(&user.host), &PatchParams::default(), &Patch::Merge(patch)).await
+}
+
+fn record(shared: &Shared, result: HeartbeatResult) {
+    shared.set_heartbeat(result);
+    metrics::heartbeat(result);
 }
 
 /// Why a heartbeat failed, and what to do where a person must act.
@@ -188,14 +183,28 @@ mod tests {
             ("it is busy", known, Some(429), outage),
             ("its load balancer has no backend", known, Some(503), outage),
         ] {
-            let mut paces = [0.0, 1.0].map(|chance| (Pace { period, failures: 0 }, chance));
+            let mut paces = [0.0, 1.0].map(|chance| (Pace { period, ..Pace::default() }, chance));
             let mut range = || -> (u64, u64) {
                 paces.each_mut().map(|(pace, chance)| pace.after_failure(code, *chance).as_secs()).into()
             };
             assert_eq!([(); 5].map(|()| range()), expected, "{what}");
         }
-        let mut pace = Pace { period: None, failures: u32::MAX };
+        let mut pace = Pace { failures: u32::MAX, ..Pace::default() };
         assert_eq!(pace.after_failure(None, 1.0), DEFAULT_PERIOD);
         assert_eq!(pace.after_failure(None, 0.1), Duration::from_secs(3));
+    }
+
+    #[test]
+    fn a_starting_api_server_explains_the_first_refusal_of_an_outage() {
+        let known = Some(DEFAULT_PERIOD);
+        for (what, period, was_cut_off, codes, expected) in [
+            ("a restart", known, true, [None, Some(403), Some(403)], [false, true, false]),
+            ("behind a load balancer", known, true, [Some(503), Some(503), Some(401)], [false, false, true]),
+            ("the watch never broke", known, false, [Some(403); 3], [false; 3]),
+            ("a new agent", None, true, [None, Some(403), Some(403)], [false; 3]),
+        ] {
+            let mut pace = Pace { period, ..Pace::default() };
+            assert_eq!(codes.map(|code| pace.blames_a_starting_server(code, was_cut_off)), expected, "{what}");
+        }
     }
 }

@@ -6,10 +6,10 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::{ReportSource, Session, Shared, duplicate::resource_version};
+use super::{ReportSource, Session, Shared};
 use crate::{
     agent::channels::WorkerStatus,
-    api::{host::ByoHost, names},
+    api::{Object, host::ByoHost, names},
     client::{Backoff, describe},
 };
 
@@ -102,9 +102,8 @@ pub(super) async fn keep_current(session: &Session<'_>, shared: &Shared, source:
 impl<S: ReportSource> Reporter<'_, S> {
     /// Writes the report if the ByoHost has another. `Err` is when to try again.
     async fn update(&mut self, seen: Arc<ByoHost>, status: WorkerStatus) -> Result<(), Instant> {
-        let is_newer = |written: &Arc<ByoHost>| {
-            written.metadata.uid == seen.metadata.uid && resource_version(written) > resource_version(&seen)
-        };
+        let is_newer =
+            |written: &Arc<ByoHost>| written.metadata.uid == seen.metadata.uid && written.revision() > seen.revision();
         let known = self.written.clone().filter(is_newer).unwrap_or(seen);
         self.shared.duplicates.lock().observe(&known, self.source.instance(), Instant::now());
         self.tell_worker_if_alone();

@@ -17,7 +17,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
 use super::{ObjectKey, Tasks};
-use crate::client::{self, Lean};
+use crate::{
+    api::Object,
+    client::{self, Lean},
+};
 
 /// The server ends each watch after this long. kube takes one that is silent for 5 s more to be dead, and reconnects.
 pub(super) const WATCH_SECONDS: u32 = 25;
@@ -146,7 +149,7 @@ where
     fn put(&self, object: K, source: Source) {
         let key = ObjectKey::of(&object);
         let uid = digest(&object.meta().uid);
-        let resource_version = object.meta().resource_version.as_ref().and_then(|it| it.parse().ok()).unwrap_or(0);
+        let resource_version = object.revision().unwrap_or(0);
         // The watch repeats each of our own writes.
         if source == Source::Watch
             && let Some(known) = self.entries.write().get_mut(&key)

@@ -11,7 +11,7 @@ use crate::manager::runtime::ObjectKey;
 pub enum Connectivity {
     Online,
     Offline,
-    /// No heartbeat since the manager started or the Lease was restored from a backup, and too soon to call it offline.
+    /// No heartbeat since the manager started or noticed a restore from a backup, and too soon to call it offline.
     #[default]
     Unconfirmed,
 }

@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use crate::proxy::Proxy;
-use crate::support::{CLUSTER, JOIN, Member, OURS, SKIP, Site, cloud_config, gate, text};
+use crate::support::{CLUSTER, JOIN, Member, OURS, SKIP, Site, cloud_config, condition, gate, text};
 
 tests![
     a_restored_etcd_costs_no_node,
@@ -35,29 +35,47 @@ async fn a_restored_etcd_costs_no_node() -> Result<()> {
         site.machine("joining", json!({}), &data).await?;
         site.until_reason("ByoMachine", "joining", "Bootstrapping", "").await?;
         site.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await?;
-        site.until("ByoMachine", "joining", "is paused", |it| {
-            crate::support::condition(it, "Paused")["status"] == "True"
-        })
-        .await?;
+        site.until("ByoMachine", "joining", "is paused", |it| condition(it, "Paused")["status"] == "True").await?;
         try_join_all(["m1", "m2"].map(|name| site.machine(name, json!({}), &data))).await?;
         management.back_up_etcd().await?;
 
         try_join_all(hosts.iter().map(|host| host.write("/lab/join.go", ""))).await?;
         let nodes = byoh_lab::api(&workload.client(), "v1", "Node", None);
+        let resume = async || {
+            let unpause = async || site.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
+            eventually("the cluster is resumed", unpause).await
+        };
         let run_all = async || {
-            let resume = async || site.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
-            eventually("the cluster is resumed", resume).await?;
             let place = async |name: &str| {
                 let spec = site.until_running(name).await?["spec"].take();
                 anyhow::Ok((nodes.get(text(&spec["pick"]["host"])).await?.metadata.uid, spec))
             };
             try_join_all(["joining", "m1", "m2"].map(place)).await
         };
+        resume().await?;
         let before = run_all().await?;
         proxy.set_round_trip(Duration::from_millis(100));
+        hosts.iter().try_for_each(|host| host.set_connected(false))?;
         management.restore_etcd().await?;
+        let earlier_writes = management.writes()?.len();
 
+        // Until the agents are heard, a machine waits or has its own claim back.
+        resume().await?;
+        for (name, (_, spec)) in ["m1", "m2"].into_iter().zip(&before[1..]) {
+            let has_decided = |it: &Value| {
+                it["spec"]["pick"].is_object() || condition(it, "Ready")["reason"] == "WaitingForHeartbeat"
+            };
+            let pick = site.until("ByoMachine", name, "waits or picks", has_decided).await?["spec"]["pick"].take();
+            assert!(pick.is_null() || pick == spec["pick"], "{name} picked {pick}");
+        }
+        hosts.iter().try_for_each(|host| host.set_connected(true))?;
         assert_eq!(run_all().await?, before);
+        let writes = management.writes()?.split_off(earlier_writes);
+        for (_, spec) in &before {
+            let agent = format!("byoh:agent:{}:{}:", site.namespace, text(&spec["pick"]["host"]));
+            let first = writes.iter().find(|write| write.user.starts_with(&agent) && write.code == 200);
+            assert_eq!(first.map(|write| &*write.subresource), Some("status"), "a heartbeat came first: {first:?}");
+        }
         let calls = |subcommand| hosts.iter().map(|host| host.ran(subcommand)).sum::<usize>();
         assert_eq!((calls("join"), calls("reset")), (3, 0));
         let directory = scratch("all")?.join("backup");
@@ -155,7 +173,7 @@ async fn a_restored_token_stays_expired() -> Result<()> {
     let mut spec = json!(site.api("BootstrapKubeconfig").list(&Default::default()).await?.items)[0]["spec"].take();
     spec["ttlSeconds"] = json!(600);
     site.apply("BootstrapKubeconfig", "new", json!({"spec": spec})).await?;
-    let is_ready = |it: &Value| crate::support::condition(it, "Ready")["status"] == "True";
+    let is_ready = |it: &Value| condition(it, "Ready")["status"] == "True";
     let mut annotations =
         site.until("BootstrapKubeconfig", "new", "is ready", is_ready).await?["metadata"]["annotations"].take();
 
