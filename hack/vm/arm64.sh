@@ -10,11 +10,10 @@ source hack/release/common.sh
 # shellcheck source=hack/go-tools.sh
 source hack/go-tools.sh
 
-# The packages' scripts run under qemu-user, which its own package registers with the kernel.
+# The packages' scripts run under qemu-user.
 get_root() {
     need qemu-aarch64-static:qemu-user-static
-    [[ -e /proc/sys/fs/binfmt_misc/qemu-aarch64 ]] || die "arm64 programs do not run here; restart systemd-binfmt"
-    as_root unshare --mount --uts --pid --fork --mount-proc hack/vm/root.sh "$1" new bookworm arm64
+    as_root unshare --mount --uts --pid --fork --mount-proc hack/vm/with-arm64.sh hack/vm/root.sh "$1" new bookworm arm64
 }
 
 # Only what an installation puts on a host, of the newest Kubernetes, which is the one that is built from source.

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Runs a command where arm64 programs run too. qemu-user-static leaves it to systemd to tell the kernel how, and a
+# machine may run no systemd. hack/vm/arm64.sh runs this as root, in a private mount namespace.
+#
+#   with-arm64.sh COMMAND...
+set -euo pipefail
+formats=/proc/sys/fs/binfmt_misc
+
+mountpoint --quiet "$formats" || mount -t binfmt_misc binfmt_misc "$formats"
+[[ -e $formats/qemu-aarch64 ]] || cat /usr/lib/binfmt.d/qemu-aarch64.conf >"$formats/register"
+exec "$@"
