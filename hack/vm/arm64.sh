@@ -13,7 +13,8 @@ source hack/go-tools.sh
 # The packages' scripts run under qemu-user.
 get_root() {
     need qemu-aarch64-static:qemu-user-static
-    as_root unshare --mount --uts --pid --fork --mount-proc hack/vm/with-arm64.sh hack/vm/root.sh "$1" new bookworm arm64
+    as_root unshare --mount --uts --pid --fork --mount-proc \
+        tests/lab/scripts/with-arm64.sh hack/vm/root.sh "$1" new bookworm arm64
 }
 
 # Only what an installation puts on a host, of the newest Kubernetes, which is the one that is built from source.

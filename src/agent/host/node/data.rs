@@ -12,6 +12,7 @@ pub const ETCD_POD: &str = "/etc/kubernetes/manifests/etcd.yaml";
 const RECORD: &str = "node.json";
 
 const OF_ETCD: &[&str] = &["member"];
+/// All that a kubelet up to 1.37 makes in its root directory, with any feature gate.
 const OF_KUBELET: &[&str] = &[
     "actuated_pods_state",
     "allocated_pods_state",
@@ -19,7 +20,9 @@ const OF_KUBELET: &[&str] = &[
     "config.yaml",
     "cpu_manager_state",
     "device-plugins",
+    "dra_health_state",
     "dra_manager_state",
+    "graceful_node_shutdown_state",
     "image_manager",
     "instance-config.yaml",
     "kubeadm-flags.env",
@@ -28,7 +31,9 @@ const OF_KUBELET: &[&str] = &[
     "plugins",
     "plugins_registry",
     "pod-resources",
+    "pod_status_manager_state",
     "pods",
+    "pods-api",
     "volumeplugins",
     marker::NAME,
 ];

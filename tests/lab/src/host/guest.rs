@@ -73,6 +73,7 @@ impl Guest {
         let mut build = process::command("unshare");
         build
             .arg("--mount")
+            .args((spec.root == "arm64").then(|| paths::script("with-arm64.sh")))
             .args([&paths::script("guest-disk.sh"), &root, &directory])
             .args([name, &address.to_string()]);
         build.args(agent.iter().map(|(source, target)| mount(source, target, "ro")));

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command where arm64 programs run too. qemu-user-static leaves it to systemd to tell the kernel how, and a
-# machine may run no systemd. hack/vm/arm64.sh runs this as root, in a private mount namespace.
+# machine may run no systemd. Runs as root, in a mount namespace of its own.
 #
 #   with-arm64.sh COMMAND...
 set -euo pipefail
