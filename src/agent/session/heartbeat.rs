@@ -6,8 +6,8 @@
 //! Each renewal has the last one's resourceVersion as a precondition. A conflict shows a restore that the watch has
 //! missed, or that another host renews the same Lease.
 //!
-//! During an outage an agent tries hardly more often than before. So a returning API server meets the agents spread over
-//! one heartbeat period, each with a list, a watch and a renewal.
+//! During an outage an agent tries once or twice in each heartbeat period. So a returning API server meets the agents
+//! spread over one period, each with a list, a watch and a renewal.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -100,6 +100,7 @@ pub(super) async fn send(shared: Arc<Shared>) {
         let code = error.code();
         if error.is_conflict() && version.take().is_some() {
             shared.duplicates.lock().lease_was_overwritten(Instant::now());
+            // The next attempt lists first, unless this one has just done so.
             shared.must_list.fetch_or(!lists_first, Ordering::SeqCst);
         } else if pace.blames_a_starting_server(code, lists_first) {
             record(&shared, HeartbeatResult::Failed);

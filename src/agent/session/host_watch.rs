@@ -1,4 +1,5 @@
-//! The watch on this host's ByoHost. It never starts or starts over by itself: the heartbeat sets the pace.
+//! The watch on this host's ByoHost. It starts when the heartbeat asks for a list, and after a failure waits for the
+//! next such request. Only a 429 on a running watch is retried here.
 
 use std::sync::{Arc, atomic::Ordering};
 

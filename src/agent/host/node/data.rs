@@ -12,7 +12,7 @@ pub const ETCD_POD: &str = "/etc/kubernetes/manifests/etcd.yaml";
 const RECORD: &str = "node.json";
 
 const OF_ETCD: &[&str] = &["member"];
-/// All that a kubelet up to 1.37 makes in its root directory, with any feature gate.
+/// The entries that we know kubeadm and the kubelet, up to 1.37, to make in the kubelet's root directory, and our marker.
 const OF_KUBELET: &[&str] = &[
     "actuated_pods_state",
     "allocated_pods_state",
