@@ -52,6 +52,7 @@ mod ctl;
 mod e2e;
 mod enrollment;
 mod fleet;
+mod flow_control;
 mod helm;
 mod identity;
 mod idle;
@@ -101,6 +102,7 @@ const MODULES: &[fn() -> Vec<Trial>] = &[
     e2e::tests,
     enrollment::tests,
     fleet::tests,
+    flow_control::tests,
     helm::tests,
     identity::tests,
     idle::tests,

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use byoh_lab::{Hook, Management, Options, api, eventually};
+use anyhow::{Result, bail, ensure};
+use byoh_lab::{Hook, Management, Options, Write, api, client, eventually};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
@@ -11,7 +11,73 @@ use crate::ctl::ends;
 use crate::proxy::Proxy;
 use crate::support::{JOIN, SKIP, Site, cloud_config, condition, gate};
 
-tests![e2e_an_outage_and_an_undecodable_host_harm_no_other, e2e_connections_that_die_in_silence_blame_no_host];
+tests![
+    e2e_an_agent_waits_for_a_busy_api_server,
+    e2e_an_outage_and_an_undecodable_host_harm_no_other,
+    e2e_connections_that_die_in_silence_blame_no_host,
+];
+
+async fn e2e_an_agent_waits_for_a_busy_api_server() -> Result<()> {
+    let manager_args = vec!["--host-offline-after=15s".into()];
+    let kube_apiserver_args = vec!["--request-timeout=10m".into()];
+    let management = Management::start(Options { manager_args, kube_apiserver_args, ..Options::default() }).await?;
+    let site = Site::on(&management, "busy").await?;
+    let host = site.node("m").await?;
+    host.agent().stop().await?;
+
+    let lists = while_agents_have_no_seat(&management, async {
+        host.start_again().await?;
+        let lists = eventually("three lists of the agent are rejected", async || {
+            let mut lists = management.requests_of_agents()?;
+            lists.retain(|request| request.verb == "list" && request.code == 429);
+            ensure!(lists.len() >= 3, "{}", host.agent().log());
+            Ok(lists)
+        })
+        .await?;
+        client(&management.kubeconfig_for("user", None)?).await?.apiserver_version().await?;
+        Ok(lists)
+    })
+    .await?;
+    let obeys_retry_after = |pair: &[Write]| pair[1].received.duration_since(pair[0].received).as_secs() >= 1;
+    ensure!(lists.windows(2).all(obeys_retry_after), "{lists:#?}");
+
+    site.two_heartbeats(&host.name).await?;
+    site.until_running("m").await?;
+    assert_eq!((host.ran("join"), host.ran("reset")), (1, 0));
+    let searched = management.writes()?.into_iter().find(|write| write.resource == "selfsubjectrulesreviews");
+    ensure!(searched.is_none(), "the agent took a 429 for a move: {searched:?}");
+    Ok(())
+}
+
+/// A priority level with no shares still serves one request at a time. A request whose body never ends takes that seat.
+async fn while_agents_have_no_seat<T>(management: &Management, test: impl Future<Output = Result<T>>) -> Result<T> {
+    let no_queue = json!({"type": "Reject", "queuing": null});
+    let limited = json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": no_queue});
+    let patch = json!({"spec": {"limited": limited}}).to_string();
+    management.kubectl(&["patch", "prioritylevelconfiguration/byoh-agents", "--type=merge", "-p", &patch]).ok().await?;
+    let until_metric = async |line: &str| {
+        eventually(line, async || {
+            let metrics = management.kubectl(&["get", "--raw=/metrics"]).ok().await?;
+            ensure!(metrics.contains(&format!("apiserver_flowcontrol_current_{line}\n")));
+            Ok(())
+        })
+        .await
+    };
+    until_metric(r#"limit_seats{priority_level="byoh-agents"} 0"#).await?;
+
+    let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+    let script =
+        format!("mkfifo $BODY; exec kubectl create --as=slow --as-group=byoh:agents --raw={path} -f - <>$BODY");
+    let endless_request = management.shell(&script)?.env("BODY", byoh_lab::scratch("endless")?.join("body"));
+    let test = async {
+        until_metric(r#"executing_requests{flow_schema="byoh-agents",priority_level="byoh-agents"} 1"#).await?;
+        test.await
+    };
+    tokio::select! {
+        output = endless_request.into_future() => bail!("the endless request has ended: {output:?}"),
+        result = test => result,
+    }
+}
 
 async fn e2e_connections_that_die_in_silence_blame_no_host() -> Result<()> {
     // With an election, the manager would find out through its own Lease.
