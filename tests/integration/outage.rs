@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use byoh_lab::{Hook, Management, Options, Write, api, client, eventually};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
@@ -44,8 +44,13 @@ async fn e2e_an_agent_waits_for_a_busy_api_server() -> Result<()> {
     site.two_heartbeats(&host.name).await?;
     site.until_running("m").await?;
     assert_eq!((host.ran("join"), host.ran("reset")), (1, 0));
-    let searched = management.writes()?.into_iter().find(|write| write.resource == "selfsubjectrulesreviews");
-    ensure!(searched.is_none(), "the agent took a 429 for a move: {searched:?}");
+    ensure_no_agent_suspected_a_move(&management).context("after a 429")
+}
+
+/// An agent that suspects a move looks for its handover with a SelfSubjectRulesReview.
+fn ensure_no_agent_suspected_a_move(management: &Management) -> Result<()> {
+    let review = management.writes()?.into_iter().find(|write| write.resource == "selfsubjectrulesreviews");
+    ensure!(review.is_none(), "an agent suspected a move: {review:?}");
     Ok(())
 }
 
@@ -121,8 +126,7 @@ async fn e2e_an_outage_and_an_undecodable_host_harm_no_other() -> Result<()> {
     leaving.write("/lab/reset.go", "").await?;
     site.until_phase(&leaving.name, "Available").await?;
     ensure!(online_since().await? == before && !management.manager().log().contains("ByoHostQuarantined"));
-    let searched = management.writes()?.into_iter().find(|write| write.resource == "selfsubjectrulesreviews");
-    ensure!(searched.is_none(), "an agent took the starting API server's 403 for a move: {searched:?}");
+    ensure_no_agent_suspected_a_move(&management).context("after the starting API server's 403")?;
 
     // As a later release's schema might allow.
     let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/unschedulable/type";
